@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lab lint bench install
+
+run: install  ## Execute the lessons and write them to build/. Some only: make run LESSONS="03 04"
+	$(BIN)/ddp-tutorial run $(LESSONS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lab: install
+	$(BIN)/jupyter lab notebooks/00_setup.ipynb --ServerApp.root_dir=.
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/ddp-tutorial export --check
+
+bench: install
+	$(BIN)/pip install --quiet -e '.[bench]'
+	$(BIN)/python benchmarks/launch_speed.py
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -e '.[dev]'
+	touch $@

@@ -1,0 +1,53 @@
+"""Helpers for a hands-on course on PyTorch DistributedDataParallel.
+
+Names load on first use, so a training script never imports the notebook tools and the command
+line answers without waiting for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ddp_tutorial.data.sources import load_images
+    from ddp_tutorial.errors import UsageError
+    from ddp_tutorial.models import make_model
+    from ddp_tutorial.notebook.launcher import launch
+    from ddp_tutorial.notebook.reports import HangError, RankError
+    from ddp_tutorial.training.evaluation import evaluate
+    from ddp_tutorial.training.loop import train_epoch
+    from ddp_tutorial.world import World, process_group
+
+_HOMES = {
+    "HangError": "notebook.reports",
+    "RankError": "notebook.reports",
+    "UsageError": "errors",
+    "World": "world",
+    "evaluate": "training.evaluation",
+    "launch": "notebook.launcher",
+    "load_images": "data.sources",
+    "make_model": "models",
+    "process_group": "world",
+    "train_epoch": "training.loop",
+}
+__all__ = [
+    "HangError",
+    "RankError",
+    "UsageError",
+    "World",
+    "evaluate",
+    "launch",
+    "load_images",
+    "make_model",
+    "process_group",
+    "train_epoch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

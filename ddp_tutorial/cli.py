@@ -1,0 +1,107 @@
+"""The `ddp-tutorial` command. Each subcommand imports what it needs, so the rest start fast."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from ddp_tutorial.course.lessons import all_lessons, find_lesson, own_course
+from ddp_tutorial.errors import UsageError
+
+STANDALONE_LESSONS = ("05", "06", "07")
+
+
+def init(args: argparse.Namespace) -> bool:
+    from ddp_tutorial.course.init import init_course
+
+    init_course(args.folder.expanduser())
+    return True
+
+
+def run(args: argparse.Namespace) -> bool:
+    from ddp_tutorial.course.run import run_lessons
+
+    lessons = [find_lesson(name) for name in args.lessons] or all_lessons()
+    return run_lessons(lessons, (own_course() or Path.cwd()) / "build")
+
+
+def export(args: argparse.Namespace) -> bool:
+    from ddp_tutorial.course.export import export_cells, script, write_script
+    from ddp_tutorial.course.standalone import standalone_script
+
+    if args.output and len(args.lessons) != 1:
+        raise UsageError("-o names one file. Give exactly one lesson with it.")
+    if args.output and args.output.suffix == ".ipynb":
+        raise UsageError(f"{args.output} is a notebook's name. Give the script one ending in .py.")
+    lessons = [find_lesson(name) for name in args.lessons] or filter(export_cells, all_lessons())
+    scripts = (own_course() or Path.cwd()) / "scripts"
+    files: dict[Path, str] = {}
+    for lesson in lessons:
+        if not args.standalone:
+            files[args.output or scripts / f"{lesson.stem}.py"] = script(lesson)
+        if args.standalone or (lesson.name.startswith(STANDALONE_LESSONS) and not args.output):
+            target = args.output or scripts / "standalone" / f"{lesson.stem}.py"
+            files[target] = standalone_script(lesson)
+    stale = [
+        path
+        for path, text in files.items()
+        if not path.is_file() or path.read_text(encoding="utf-8", errors="replace") != text
+    ]
+    for path in stale:
+        if args.check:
+            print(f"{path} is out of date. Run `ddp-tutorial export`.", file=sys.stderr)
+        else:
+            write_script(path, files[path])
+            print(f"Wrote {path}")
+    if not stale:
+        print(f"Up to date: {len(files)} script{'s' * (len(files) != 1)}.")
+    return not (args.check and stale)
+
+
+def doctor(args: argparse.Namespace) -> bool:
+    from ddp_tutorial.doctor import examine_machine
+
+    return examine_machine()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ddp-tutorial", description="A hands-on course on PyTorch DistributedDataParallel."
+    )
+    parser.add_argument("--version", action="version", version=version("ddp-tutorial"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[argparse.Namespace], bool], text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            action.__name__, help=text, description=text, allow_abbrev=False
+        )
+        added.set_defaults(action=action)
+        return added
+
+    add = command(init, "copy the course into a folder; never overwrites").add_argument
+    add("folder", metavar="DIR", type=Path)
+
+    lesson_help = "a number such as 04, or a notebook's path; all lessons if left out"
+    add = command(run, "execute lessons, and write them as HTML to build/").add_argument
+    add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
+
+    add = command(export, "write the lessons' scripts to scripts/").add_argument
+    add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
+    add("--check", action="store_true", help="write nothing, and fail if a script is out of date")
+    add("--standalone", action="store_true", help="include the helper code that the script uses")
+    add("-o", "--output", metavar="FILE", type=Path, help="write this file instead")
+
+    command(doctor, "check this machine, and say how to fix what is wrong")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
+    try:
+        sys.exit(0 if args.action(args) else 1)
+    except UsageError as error:
+        sys.stderr.write(f"error: {error}\n")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

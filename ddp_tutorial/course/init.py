@@ -1,0 +1,44 @@
+"""Copying the course out of the package, for a learner to work in."""
+
+from pathlib import Path
+
+from ddp_tutorial.course.lessons import packaged_course
+from ddp_tutorial.errors import UsageError
+
+IGNORED = ("runs/", "build/", "__pycache__/", ".ipynb_checkpoints/", "*.nbconvert.ipynb")
+
+
+def course_files() -> dict[Path, bytes]:
+    course = packaged_course()
+    files = {Path(".gitignore"): "".join(f"{pattern}\n" for pattern in IGNORED).encode()}
+    for part in ("notebooks", "scripts", "docs"):
+        for path in sorted((course / part).rglob("*")):
+            relative = path.relative_to(course)
+            litter = any(f"{name}/" in IGNORED for name in relative.parts)
+            if path.is_file() and not litter and not path.name.endswith(".nbconvert.ipynb"):
+                files[relative] = path.read_bytes()
+    return files
+
+
+def init_course(folder: Path) -> None:
+    """Add the files that `folder` lacks. One that is there already is never touched."""
+    added = 0
+    try:
+        for relative, contents in course_files().items():
+            target = folder / relative
+            if target.exists() or target.is_symlink():
+                if not target.is_file() or target.read_bytes() != contents:
+                    print(
+                        f"Kept your {relative}. Move it away and run init again for the original."
+                    )
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                target.write_bytes(contents)
+            except OSError:
+                target.unlink(missing_ok=True)  # Half a file would pass for the learner's edit.
+                raise
+            added += 1
+    except OSError as error:
+        raise UsageError(f"Cannot write in {folder}: {error.strerror}. Choose another.") from None
+    print(f"Added {added} files to {folder}. There, run `jupyter lab notebooks/00_setup.ipynb`.")

@@ -1,0 +1,75 @@
+"""Where the lessons are."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ddp_tutorial.errors import UsageError
+
+LESSON_FILE = re.compile(r"\d\d_\w+\.ipynb")
+
+
+def packaged_course() -> Path:
+    """The course inside the wheel or, in an editable install, the checkout."""
+    package = Path(__file__).parents[1]
+    return package / "_course" if (package / "_course").is_dir() else package.parent
+
+
+def lessons_in(course: Path) -> list[Path]:
+    return sorted(p for p in course.glob("notebooks/*.ipynb") if LESSON_FILE.fullmatch(p.name))
+
+
+def own_course() -> Path | None:
+    """The learner's copy: the present folder or the nearest above it that has the lessons."""
+    ours = {path.name for path in lessons_in(packaged_course())}
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if ours & {path.name for path in lessons_in(folder)}:
+            return folder
+    return None
+
+
+def all_lessons() -> list[Path]:
+    return lessons_in(own_course() or packaged_course())
+
+
+def find_lesson(name: str) -> Path:
+    """A lesson by number or name, or any notebook by its path."""
+    if name.endswith(".ipynb") and Path(name).is_file():
+        return Path(name).absolute()
+    lessons = all_lessons()
+    for path in lessons:
+        if name.zfill(2) in (path.name[:2], path.stem, path.name):
+            return path
+    numbers = ", ".join(path.name[:2] for path in lessons)
+    raise UsageError(f"There is no lesson {name!r}. Give one of {numbers}, or a notebook's path.")
+
+
+def read_cells(path: Path) -> list[dict[str, Any]]:
+    """The notebook's cells, each with its `source` as one string and its `tags`."""
+    try:
+        cells = json.loads(read_notebook_text(path))["cells"]
+        return [
+            {
+                "type": cell["cell_type"],
+                "source": "".join(cell["source"]).replace("\r\n", "\n"),
+                "tags": cell.get("metadata", {}).get("tags", []),
+            }
+            for cell in cells
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{path} is not a whole notebook ({error}). Save it again from Jupyter."
+        ) from None
+
+
+def read_notebook_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
+
+
+def lesson_title(path: Path) -> str:
+    for cell in read_cells(path):
+        if cell["type"] == "markdown" and (heading := re.match(r"#+ +(.*)", cell["source"])):
+            return heading[1].strip()
+    return path.stem

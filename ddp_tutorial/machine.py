@@ -1,0 +1,46 @@
+"""How much of this machine the process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, in both layouts: any can set a limit."""
+    with suppress(OSError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (CGROUPS / controllers / part for part in (group, *group.parents))
+
+
+def usable_cores() -> int:
+    """The cores left by the affinity mask (Slurm, taskset) and by a CPU quota (containers)."""
+    has_mask = hasattr(os, "sched_getaffinity")
+    limits = [len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1]
+    for folder in cgroup_folders("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                words = " ".join((folder / name).read_text() for name in files).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def usable_memory() -> int:
+    """Bytes: the machine's memory, or the control group's limit if that is lower."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    for folder in cgroup_folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)

@@ -1,0 +1,1 @@
+"""What a lesson uses from a cell: ranks, commands, plots and exercises."""

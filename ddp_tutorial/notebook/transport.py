@@ -1,0 +1,129 @@
+"""Carrying a function from the kernel to the ranks, and their results back."""
+
+import io
+import linecache
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ddp_tutorial.errors import UsageError
+
+
+class CallPickler(cloudpickle.Pickler):
+    """cloudpickle, except that code keeps its file name and classes sent by value are listed."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented:
+            self.classes.append(obj)
+        return reduced
+
+
+class ResultPickler(cloudpickle.Pickler):
+    """Tensors go back on the CPU, and the kernel's own classes go back by reference.
+
+    Sent by value, a class would overwrite the kernel's methods with copies whose globals are stale.
+    """
+
+    def __init__(self, file: Any, classes: list[type]) -> None:
+        super().__init__(file)
+        self.positions = {id(cls): position for position, cls in enumerate(classes)}
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return self.positions.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor and obj.device.type not in ("cpu", "meta"):
+            return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(obj)
+
+
+class ResultUnpickler(pickle.Unpickler):
+    def __init__(self, file: Any, classes: list[type]) -> None:
+        super().__init__(file)
+        self.classes = classes
+
+    def persistent_load(self, position: int) -> type:
+        return self.classes[position]
+
+
+def send_call(fn: Callable, args: tuple, path: Path) -> list[type]:
+    """Write the call for the ranks to read. Returns the classes that `receive_result` needs."""
+    with path.open("wb") as file:
+        pickle.dump(cell_sources(), file)
+        pickler = CallPickler(file)
+        try:
+            pickler.dump((fn, args))
+        except Exception as error:
+            raise UsageError(
+                f"Cannot send {getattr(fn, '__name__', 'the function')} to the ranks: "
+                f"{unpicklable_part(fn, args)} cannot be pickled ({error}). "
+                "Create that object inside the function instead."
+            ) from None
+        pickler.dump(list(pickler.classes))
+    return pickler.classes
+
+
+def receive_call(path: Path) -> tuple[Callable, tuple, list[type]]:
+    with path.open("rb") as file:
+        linecache.cache.update(pickle.load(file))
+        unpickler = pickle.Unpickler(file)
+        fn, args = unpickler.load()
+        return fn, args, unpickler.load()
+
+
+def send_result(value: object, classes: list[type], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            ResultPickler(file, classes).dump(value)
+        except Exception as error:
+            raise UsageError(
+                f"The return value cannot be sent back ({error}). "
+                "Return tensors, numbers or a state_dict()."
+            ) from None
+
+
+def receive_result(path: Path, classes: list[type]) -> Any:
+    with path.open("rb") as file:
+        return ResultUnpickler(file, classes).load()
+
+
+def cell_sources() -> dict[str, Any]:
+    """The text of the cells, which exists only in the kernel's memory and so has no file time."""
+    entries = dict(linecache.cache).items()
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
+
+
+def cell_label(filename: str) -> str | None:
+    """`Cell In[3]` for the made-up file name under which IPython compiled that cell."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    label = shell.compile.format_code_name(filename) if shell else None
+    return " ".join(label) if label else None
+
+
+def unpicklable_part(fn: Any, args: tuple) -> str:
+    parts = {f"argument {position}": value for position, value in enumerate(args, start=1)}
+    if isinstance(fn, types.FunctionType):
+        used = {name: fn.__globals__.get(name) for name in fn.__code__.co_names}
+        used.update(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
+        parts.update({f"`{name}`, which it uses,": value for name, value in used.items()})
+    for description, value in parts.items():
+        try:
+            CallPickler(io.BytesIO()).dump(value)
+        except Exception:
+            return description
+    return "something that it uses"

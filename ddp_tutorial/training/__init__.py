@@ -1,0 +1,1 @@
+"""Training loops, evaluation, and the files that a run writes."""

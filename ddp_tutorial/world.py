@@ -1,0 +1,168 @@
+"""Joining the other ranks, and knowing which one this is."""
+
+import json
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ddp_tutorial.devices import choose_device, device_offer
+from ddp_tutorial.errors import UsageError
+
+T = TypeVar("T")
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place in the job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+
+    def print(self, text: object) -> None:
+        # One write a line: torchrun's ranks share a terminal, and print() writes twice.
+        sys.stdout.write(f"[rank {self.rank}] {text}\n")
+        sys.stdout.flush()
+
+    def __str__(self) -> str:
+        backend = dist.get_backend() if dist.is_initialized() else "none"
+        return (
+            f"Host: {socket.gethostname()} | Rank: {self.rank} | Local rank: {self.local_rank} | "
+            f"World size: {self.size} | Backend: {backend} | Device: {self.device}"
+        )
+
+
+def single_process(device: str = "auto") -> World:
+    """A world of one, with no process group, for code that cannot share its work."""
+    if env_number("WORLD_SIZE", 1) > 1:
+        raise UsageError(
+            "This script trains in one process; more ranks would each repeat its work. "
+            "Run it with python, or use 04_multi_gpu.py."
+        )
+    return World(0, 1, 0, choose_device([device_offer(device, 0)], 0))
+
+
+@contextmanager
+def process_group(
+    *, device: str = "auto", backend: str | None = None, timeout: float = 600
+) -> Iterator[World]:
+    """Join the job that torchrun's variables describe. Without them, be a job of one rank.
+
+    Ranks use NCCL if each has a GPU of its own, and otherwise gloo on the CPU. A rank that waits
+    `timeout` seconds for its peers raises an error.
+    """
+    if dist.is_initialized():
+        raise UsageError("This process is in a process group already. Enter only one at a time.")
+    patience = timedelta(seconds=timeout)
+    local_rank = env_number("LOCAL_RANK", 0)
+    offer = device_offer(device, local_rank)
+    store, rank, size = meet_peers(patience)
+    store.set(f"offer/{rank}", json.dumps(offer))
+    offers = [json.loads(store.get(f"offer/{peer}")) for peer in range(size)]
+    chosen = choose_device(offers, rank)
+    backend = backend or ("nccl" if chosen.type == "cuda" else "gloo")
+    if backend == "nccl" and chosen.type != "cuda":
+        raise UsageError("NCCL needs a GPU for each rank. Leave the backend out, or use gloo.")
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    if backend == "gloo":
+        prepare_gloo(one_node=env_number("LOCAL_WORLD_SIZE", 1) == size)
+    device_id = chosen if backend == "nccl" else None
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id
+    )
+    try:
+        dist.barrier()  # A rank that left at once would break a peer that is still connecting.
+        yield World(rank, size, local_rank, chosen)
+    except BaseException:
+        if backend != "nccl":  # NCCL's shutdown waits for peers that may never come.
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def env_number(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default)).strip()
+    if not text.isdecimal():
+        raise UsageError(f"{name} is {text!r}. Set it to a whole number, or let torchrun set it.")
+    return int(text)
+
+
+def meet_peers(patience: timedelta) -> tuple[dist.Store, int, int]:
+    """The key-value store that all ranks share, this process's rank, and the world size."""
+    if "RANK" not in os.environ and env_number("WORLD_SIZE", 1) == 1:
+        if sys.platform == "win32":  # It has no HashStore.
+            return dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=False), 0, 1
+        return dist.HashStore(), 0, 1
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        if not os.environ.get(name):
+            raise UsageError(f"{name} is not set. Set it, or start this script with torchrun.")
+    rank, size = env_number("RANK", 0), env_number("WORLD_SIZE", 1)
+    if rank >= size:
+        raise UsageError(f"RANK is {rank} but WORLD_SIZE is {size}. Ranks count from 0.")
+    store, _, _ = next(dist.rendezvous("env://", timeout=patience))
+    return dist.PrefixStore(fresh_prefix(store, rank, size, patience), store), rank, size
+
+
+def fresh_prefix(store: dist.Store, rank: int, size: int, patience: timedelta) -> str:
+    """Agree on a key prefix that no earlier attempt has used.
+
+    torchrun keeps its store when it restarts a job, so without one a rank could read the address
+    of a dead peer. Each rank draws a new ticket, which only the living rank 0 can answer.
+    """
+    if rank > 0:
+        prefix = store.get(f"answer/{store.add('tickets', 1)}").decode()
+        store.add(f"{prefix}/arrived", 1)
+        return prefix
+    prefix, answered = uuid.uuid4().hex, 0
+    deadline = time.monotonic() + patience.total_seconds()
+    while (arrived := 1 + store.add(f"{prefix}/arrived", 0)) < size:
+        if time.monotonic() > deadline:
+            raise UsageError(f"Only {arrived} of {size} ranks came. See the other nodes' logs.")
+        while answered < store.add("tickets", 0):
+            answered += 1
+            store.set(f"answer/{answered}", prefix)
+        time.sleep(0.001)
+    return prefix
+
+
+def prepare_gloo(one_node: bool) -> None:
+    if one_node and sys.platform != "win32":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    # When ranks fill every core, gloo's threads interrupt each other and an all-reduce stalls for
+    # milliseconds. Linux's batch scheduling prevents that; threads started later inherit it.
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def on_rank_0(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0 alone, and give every rank its result or its UsageError."""
+    rank, size = rank_and_size()
+    outcome: list[Any] = [None]
+    if rank == 0:
+        try:
+            outcome[0] = action()
+        except UsageError as error:
+            outcome[0] = error
+    if size > 1:
+        dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], UsageError):
+        raise outcome[0]
+    return outcome[0]

@@ -1,0 +1,20 @@
+# conda env create -f environment.yml && conda activate ddp-tutorial && pip install --no-deps -e .
+name: ddp-tutorial
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.10
+  - pytorch>=2.11
+  - torchvision
+  - webdataset>=1.0.2
+  - cloudpickle>=3.0
+  - filelock
+  - jupyter
+  - matplotlib-base>=3.7
+  - nbclient>=0.10
+  - nbconvert>=7.16
+  - pip
+  - psutil
+  - pyyaml
+  - tqdm
