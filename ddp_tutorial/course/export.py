@@ -100,14 +100,10 @@ def docstring(lesson: Path, *paragraphs: str) -> str:
     return '"""' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
 
 
-def script_body(lesson: Path) -> str:
-    imports, body = script_parts(lesson)
-    return f"{format_imports(imports)}\n\n\n{body}"
-
-
 def script(lesson: Path) -> str:
+    imports, body = script_parts(lesson)
     origin = f"Exported from {lesson.name}: edit that, then run `ddp-tutorial export`."
-    return f"{docstring(lesson, origin)}\n\n{script_body(lesson)}"
+    return f"{docstring(lesson, origin)}\n\n{format_imports(imports)}\n\n\n{body}"
 
 
 def write_script(path: Path, text: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from ddp_tutorial.course.export import script_body
+from ddp_tutorial.course.export import script_parts
 from ddp_tutorial.course.lessons import find_lesson
 from ddp_tutorial.notebook.reports import RankError
 
@@ -24,9 +24,9 @@ def show_source(*objects: Any) -> None:
 
 
 def show_diff(old_lesson: str, new_lesson: str) -> str:
-    """Show, and return, what changes from one lesson's script to another's."""
+    """Show, and return, what changes from one lesson's script to another's, imports aside."""
     paths = [find_lesson(old_lesson), find_lesson(new_lesson)]
-    old, new = (script_body(path).splitlines() for path in paths)
+    old, new = (script_parts(path)[1].splitlines() for path in paths)
     old_name, new_name = (f"{path.stem}.py" for path in paths)
     diff = "\n".join(difflib.unified_diff(old, new, old_name, new_name, n=2, lineterm=""))
     show_code(diff, "diff")

@@ -1,5 +1,6 @@
 """Carrying a function from the kernel to the ranks, and their results back."""
 
+import importlib
 import io
 import linecache
 import marshal
@@ -26,6 +27,11 @@ class CallPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            # torch.classes, torch.ops, torch.backends.cudnn: cloudpickle knows only plain modules.
+            for name, module in list(sys.modules.items()):
+                if module is obj:
+                    return importlib.import_module, (name,)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented:
             self.classes.append(obj)

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpu"):
+        if torch.cuda.device_count() < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} CUDA GPU(s); torch sees fewer")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """No test writes in the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `ddp-tutorial` in this process, and return its exit code, output and errors."""
+    from ddp_tutorial.cli import main
+
+    def call(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        return stop.value.code, *capsys.readouterr()
+
+    return call

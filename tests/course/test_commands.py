@@ -1,0 +1,109 @@
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from ddp_tutorial.notebook.shell import run
+from support import ROOT, words
+
+MAIN = "def main(argv=None):\n    print('ran')"
+
+
+def notebook(*sources, name="mon cahier é.ipynb", title="# Mine", tags=("export",)):
+    cells = [new_code_cell(source, metadata={"tags": list(tags)}) for source in sources]
+    nbformat.write(new_notebook(cells=[new_markdown_cell(title), *cells]), name)
+    return name
+
+
+def test_the_checked_in_scripts_are_current(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert cli("export", "--check")[0] == 0
+
+
+def test_check_finds_a_stale_script_and_writes_nothing(cli):
+    cli("init", ".")
+    stale = Path("scripts/standalone/05_multi_node.py")
+    stale.write_text("# edited")
+    code, _, errors = cli("export", "--check")
+    assert code == 1 and str(stale) in errors and stale.read_text() == "# edited"
+    assert cli("export")[0] == cli("export", "--check")[0] == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--standalone"]])
+def test_a_title_stays_text(cli, flags):
+    title = 'a """; print("escaped") \\N "'
+    assert cli("export", notebook(MAIN, title=f"# {title}"), "-o", "out.py", *flags)[0] == 0
+    assert ast.get_docstring(ast.parse(Path("out.py").read_text())).startswith(title)
+    assert run("python out.py") == "ran"
+
+
+@pytest.mark.parametrize(
+    "sources, message",
+    [
+        ([], "no cell tagged `export`"),
+        (["x = 1"], "defines main"),
+        ([MAIN, "main()"], "does work on line 1"),
+        ([MAIN, "!ls"], "not plain Python"),
+        ([MAIN, "from ddp_tutorial import launch"], "cannot go into a standalone file"),
+        ([MAIN, "from ddp_tutorial import evaluate\nclass Evaluation: ..."], "both define"),
+    ],
+)
+def test_what_cannot_be_exported(cli, sources, message):
+    code, _, errors = cli("export", notebook(*sources), "--standalone", "-o", "out.py")
+    assert code == 2 and message in errors and not Path("out.py").exists()
+
+
+@pytest.mark.parametrize("command", ["run", "export"])
+def test_unknown_and_broken_lessons(cli, command):
+    Path("cut.ipynb").write_text('{"cells": [')
+    assert cli(command, "99")[0] == 2
+    assert "There is no lesson '99'. Give one of 00, 01" in cli(command, "99")[2]
+    assert "not a whole notebook" in cli(command, "cut.ipynb")[2]
+
+
+def test_init_never_overwrites(cli):
+    cli("init", "mon cours")
+    edited, lost = sorted(Path("mon cours/notebooks").glob("*.ipynb"))[:2]
+    edited.write_text("mine")
+    lost.unlink()
+    code, out, _ = cli("init", "mon cours")
+    assert code == 0 and f"Kept your notebooks/{edited.name}" in out
+    assert edited.read_text() == "mine" and lost.exists()
+
+
+def test_run_reports_a_failure_and_carries_on(cli):
+    bad, good = notebook("assert 1 == 2", name="bad.ipynb"), notebook("print(6 * 7000)")
+    code, out, errors = cli("run", bad, good)
+    assert code == 1 and "1 of 2 ran" in out and "assert 1 == 2" in errors
+    assert "42000" in Path("build/mon cahier é.html").read_text()
+    assert "mon%20cahier" in Path("build/index.html").read_text()
+
+
+def test_a_script_imports_no_classroom_tools():
+    code = (
+        "import sys, ddp_tutorial as d; [getattr(d, name) for name in d.__all__];"
+        "print({'IPython', 'matplotlib', 'nbformat', 'jupyter_client'} & set(sys.modules))"
+    )
+    assert run(words("python", "-c", code)) == "set()"
+
+
+def test_the_wheel_works_away_from_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "install", "--no-deps", "--target", "site", ROOT], check=True)
+    assert not [path for path in Path("site").rglob("*") if path.name == "runs"]
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+
+    def installed(*args, folder="."):
+        command = [sys.executable, *args]
+        return subprocess.check_output(command, cwd=folder, env=variables, text=True)
+
+    where = installed("-c", "from ddp_tutorial.course.lessons import *; print(packaged_course())")
+    assert where.strip() == str(tmp_path / "site/ddp_tutorial/_course")
+    installed("site/bin/ddp-tutorial", "init", "mon cours é")
+    assert "1 of 1 ran" in installed("../site/bin/ddp-tutorial", "run", "04", folder="mon cours é")
+    assert "Test accuracy" in Path("mon cours é/build/04_multi_gpu.html").read_text()

@@ -1,0 +1,139 @@
+import functools
+import gzip
+import http.server
+import shutil
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from ddp_tutorial import UsageError, launch, load_images, make_model
+from ddp_tutorial.models import input_shape
+from support import FASHION_MNIST, ROOT, require
+
+SAMPLE = ROOT / "ddp_tutorial/data/sample"
+IMAGES = "train-images-idx3-ubyte.gz"
+
+
+@pytest.fixture
+def idx(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "données à moi")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for name, shade in (("chat é", 40), ("dog", 200)):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(10):
+            suffix = ("png", "JPG")[number % 2]
+            picture = Image.new(("RGBA", "RGB")[number % 2], (30 + number, 50), (shade,) * 3)
+            picture.save(tmp_path / "photos" / name / f"{number}.{suffix}")
+    return tmp_path / "photos"
+
+
+@pytest.mark.parametrize("source", ["sample", "synthetic"])
+def test_built_in_sources(source):
+    train, test = load_images(source), load_images(source, "test")
+    image, label = train[0]
+    assert (len(train), len(test), len(train.classes)) == (2048, 1000, 10)
+    assert image.shape == (1, 28, 28) and 0 <= image.min() < image.max() <= 1 and label in range(10)
+    assert torch.equal(train.pixels, load_images(source).pixels)
+
+
+def test_the_sample_is_the_start_of_fashion_mnist():
+    require(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
+    for split in ("train", "test"):
+        sample, whole = load_images("sample", split), load_images(FASHION_MNIST, split)
+        assert torch.equal(sample.pixels, whole.pixels[: len(sample)])
+        assert torch.equal(sample.labels, whole.labels[: len(sample)])
+
+
+@pytest.mark.parametrize("name", [IMAGES, "train-images-idx3-ubyte", "train-images.idx3-ubyte"])
+def test_unpacked_files_under_any_usual_name(idx, name):
+    plain = gzip.decompress((idx / IMAGES).read_bytes())
+    (idx / IMAGES).unlink()
+    (idx / name).write_bytes(plain)
+    assert torch.equal(load_images(idx).pixels, load_images().pixels)
+
+
+@pytest.mark.parametrize("unpack", [bytes, gzip.decompress])
+@pytest.mark.parametrize("keep", [0, 3, 16, 5000, -1])
+def test_a_cut_file_is_named(idx, unpack, keep):
+    (idx / IMAGES).write_bytes(unpack((idx / IMAGES).read_bytes())[:keep])
+    with pytest.raises(UsageError, match=f"Cannot read .*{IMAGES}"):
+        load_images(idx)
+
+
+def test_missing_and_mismatched_files(idx):
+    shutil.copy(idx / "t10k-images-idx3-ubyte.gz", idx / IMAGES)
+    with pytest.raises(UsageError, match="2048 train labels for 1000 images"):
+        load_images(idx)
+    (idx / IMAGES).unlink()
+    with pytest.raises(UsageError, match="has no train-images-idx3-ubyte"):
+        load_images(idx)
+    with pytest.raises(UsageError, match="Cannot read the folder nowhere"):
+        load_images("nowhere")
+
+
+def test_class_folders_are_split_and_litter_is_ignored(photos):
+    (photos / ".ipynb_checkpoints").mkdir()
+    (photos / "dog" / "._0.png").write_text("macOS")
+    (photos / "dog" / "Thumbs.db").write_text("Windows")
+    train, test = load_images(photos), load_images(photos, "test")
+    assert (len(train), len(test), train.classes) == (16, 4, ["chat é", "dog"])
+    assert not set(train.samples) & set(test.samples)
+    for image, label in train:
+        assert image.shape == (1, 28, 28)
+        assert image.mean() * 255 == pytest.approx((40, 200)[label], abs=2)
+
+
+def test_a_test_folder_uses_the_training_labels(photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "set/train")
+    shutil.copytree(photos / "dog", tmp_path / "set/val/dog")
+    assert [label for _, label in load_images(tmp_path / "set", "test")] == [1] * 10
+
+
+def test_sixteen_bit_grey_keeps_its_shade(photos):
+    Image.fromarray(np.full((28, 28), 0x8000, np.uint16)).save(photos / "chat é/0.png")
+    assert load_images(photos)[0][0].mean() == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["0.png", "1.JPG"])
+def test_a_cut_picture_is_found_before_training(photos, name):
+    path = photos / "dog" / name
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(UsageError, match=f"Cannot read .*{name}"):
+        load_images(photos)
+
+
+def test_a_resnet_takes_photographs_and_grey_images(photos):
+    model = make_model("resnet18", classes=2).eval()
+    colour = load_images(photos, shape=input_shape("resnet18"))[0][0]
+    assert colour.shape == (3, 224, 224)
+    assert model(colour[None]).shape == model(load_images()[0][0][None]).shape == (1, 2)
+
+
+def test_two_ranks_download_once(tmp_path, monkeypatch):
+    require(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
+    requests = []
+
+    class Mirror(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append((self.command, self.path))
+
+    def fetch(address):
+        import torchvision
+
+        torchvision.datasets.FashionMNIST.mirrors = [address]
+        return len(load_images("fashion-mnist", "test"))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    handler = functools.partial(Mirror, directory=FASHION_MNIST)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        assert launch(fetch, f"http://127.0.0.1:{server.server_port}/") == [10_000] * 2
+        server.shutdown()
+    fetched = [path for method, path in requests if method == "GET"]
+    assert len(fetched) == len(set(fetched)) == 4

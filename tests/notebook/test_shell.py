@@ -1,0 +1,47 @@
+import socket
+
+import pytest
+
+from ddp_tutorial.notebook.shell import CommandError, free_port, run
+from support import is_alive, words
+
+
+def test_the_command_is_shown_and_its_words_arrive_whole(capsys):
+    code = "import os, sys; print(os.environ['A'], sys.argv[1:])"
+    command = "A='x y' " + words("python", "-c", code, "$(id)", "#é z")
+    assert run(command) == "x y ['$(id)', '#é z']"
+    assert capsys.readouterr().out.startswith(f"$ {command}\n")
+
+
+def test_an_outer_jobs_variables_are_not_inherited(monkeypatch):
+    monkeypatch.setenv("PET_NNODES", "8")
+    monkeypatch.setenv("RANK", "3")
+    assert run("sh -c 'echo \"[$PET_NNODES$RANK]\"'") == "[]"
+
+
+def test_a_failure_stops_the_others_and_their_children(tmp_path):
+    sleeper = "sh -c 'setsid sleep 600 & echo $! > pid.new; mv pid.new pid; wait'"
+    failing = "sh -c 'until [ -e pid ]; do sleep 0.05; done; echo why; exit 3'"
+    with pytest.raises(CommandError, match=r"(?s)node 1 exited with code 3.*\[node 1\] why"):
+        run(sleeper, failing)
+    assert not is_alive(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.parametrize(
+    "command, options, message",
+    [
+        ("sleep 600", {"timeout": 0.2}, "still running"),
+        ("true", {"fails": True}, "should have failed"),
+        ("no-such-program", {}, "cannot start no-such-program"),
+    ],
+)
+def test_errors(command, options, message):
+    with pytest.raises(CommandError, match=message):
+        run(command, **options)
+
+
+def test_free_ports_are_distinct_and_usable():
+    ports = [free_port() for _ in range(200)]
+    assert len(set(ports)) == 200
+    with socket.create_server(("127.0.0.1", ports[0])) as server:
+        assert server.getsockname()[1] == ports[0]

@@ -1,0 +1,54 @@
+"""Lesson 05's commands for two machines, run as printed, in two network namespaces."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from ddp_tutorial.course.lessons import read_cells
+from ddp_tutorial.notebook.shell import run
+from support import ROOT, SCRIPTS, accuracy, require, words
+
+PROSE = "\n".join(cell["source"] for cell in read_cells(ROOT / "notebooks/05_multi_node.ipynb"))
+RECIPES = re.findall(
+    r"# On both machines\n(.*)\n\n# On the first\n(.*)\n\n# On the second\n(.*)", PROSE
+)
+
+
+@pytest.fixture(autouse=True)
+def namespaces(monkeypatch):
+    require(
+        sys.platform == "linux" and os.geteuid() == 0 and shutil.which("ip"), "root and iproute2"
+    )
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+
+@pytest.mark.parametrize("recipe", [0, 1], ids=["static", "c10d"])
+def test_two_nodes_of_two_ranks(recipe):
+    setup, *commands = RECIPES[recipe]
+    copy = words("cp", SCRIPTS / "05_multi_node.py", ".")
+    lines = [f"{copy}; {setup}; {command} --device cpu" for command in commands]
+    script = Path(__file__).with_name("two_hosts.sh")
+    output = run("unshare --net --mount --pid --fork --kill-child " + words(script, *lines))
+    for rank in range(4):
+        assert f"Host: host{rank // 2} | Rank: {rank} | Local rank: {rank % 2} |" in output
+        assert f"[rank {rank}] Epoch 0 | Batchsize: 32 | Steps: 16" in output
+    assert accuracy(output) >= 0.75
+    assert [path.parts[0] for path in Path().glob("host?/runs/*/*")] == ["host0"]
+
+
+def test_a_host_name_that_does_not_resolve():
+    Path("sum.py").write_text(
+        "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('met')"
+    )
+    torchrun = "torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 sum.py"
+    lesson = f"from ddp_tutorial.notebook.shell import run; run({torchrun!r})"
+    script = "ip link set lo up; hostname nameless; unset GLOO_SOCKET_IFNAME; ddp-tutorial doctor; "
+    output = run(
+        words("unshare", "--net", "--uts", "bash", "-ec", script + words("python", "-c", lesson))
+    )
+    assert "nameless does not resolve" in output and "1 + 2 = 3" in output
+    assert output.count("met") == 2
