@@ -21,6 +21,7 @@ lint: install
 bench: install
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python benchmarks/launch_speed.py
+	$(BIN)/python benchmarks/stream_speed.py
 
 install: .venv/.installed
 

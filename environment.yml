@@ -8,6 +8,7 @@ dependencies:
   - pytorch>=2.11
   - torchvision
   - webdataset>=1.0.2
+  - braceexpand
   - cloudpickle>=3.0
   - filelock
   - jupyter

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ddp_tutorial.data.sources import load_images
+    from ddp_tutorial.data.stream import stream_shards
+    from ddp_tutorial.data.writing import write_shards
     from ddp_tutorial.errors import UsageError
     from ddp_tutorial.models import make_model
     from ddp_tutorial.notebook.launcher import launch
     from ddp_tutorial.notebook.reports import HangError, RankError
     from ddp_tutorial.training.evaluation import evaluate
+    from ddp_tutorial.training.fitting import fit
     from ddp_tutorial.training.loop import train_epoch
     from ddp_tutorial.world import World, process_group
 
@@ -23,11 +26,14 @@ _HOMES = {
     "UsageError": "errors",
     "World": "world",
     "evaluate": "training.evaluation",
+    "fit": "training.fitting",
     "launch": "notebook.launcher",
     "load_images": "data.sources",
     "make_model": "models",
     "process_group": "world",
+    "stream_shards": "data.stream",
     "train_epoch": "training.loop",
+    "write_shards": "data.writing",
 }
 __all__ = [
     "HangError",
@@ -35,11 +41,14 @@ __all__ = [
     "UsageError",
     "World",
     "evaluate",
+    "fit",
     "launch",
     "load_images",
     "make_model",
     "process_group",
+    "stream_shards",
     "train_epoch",
+    "write_shards",
 ]
 
 

@@ -59,6 +59,25 @@ def export(args: argparse.Namespace) -> bool:
     return not (args.check and stale)
 
 
+def shard(args: argparse.Namespace) -> bool:
+    from ddp_tutorial import load_images, write_shards
+
+    dataset = load_images(args.source, args.split)
+    paths = write_shards(dataset, args.folder, args.samples_per_shard)
+    print(f"Wrote {len(dataset)} samples in {len(paths)} shards, and their index, to {args.folder}")
+    return True
+
+
+def index(args: argparse.Namespace) -> bool:
+    from ddp_tutorial.data.index import index_shards
+
+    shards, path = index_shards(args.shards, args.output)
+    print(
+        f"Counted {sum(shard.samples for shard in shards)} samples in {len(shards)} shards: {path}"
+    )
+    return True
+
+
 def doctor(args: argparse.Namespace) -> bool:
     from ddp_tutorial.doctor import examine_machine
 
@@ -91,6 +110,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="write nothing, and fail if a script is out of date")
     add("--standalone", action="store_true", help="include the helper code that the script uses")
     add("-o", "--output", metavar="FILE", type=Path, help="write this file instead")
+
+    add = command(shard, "pack a data set into WebDataset shards, with an index").add_argument
+    add("source", metavar="SOURCE", help="sample, synthetic, mnist, fashion-mnist or a folder")
+    add("folder", metavar="DIR", type=Path)
+    add("--split", choices=("train", "test"), default="train")
+    add("--samples-per-shard", "--samples_per_shard", metavar="N", type=int, default=1000)
+
+    add = command(index, "count the samples of shards that others wrote").add_argument
+    add("shards", metavar="SHARDS", nargs="+", help="files, folders, URLs or brace patterns")
+    add("-o", "--output", metavar="FILE", type=Path, help="instead of index.json beside them")
 
     command(doctor, "check this machine, and say how to fix what is wrong")
     return parser

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+# OpenMP's idle threads spin by default. When other learners use the same cores, that makes a small
+# model train tens of times more slowly.
+POLITE_THREADS = {"OMP_WAIT_POLICY": "PASSIVE"}
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 

@@ -78,7 +78,7 @@ def process_group(
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     if backend == "gloo":
-        prepare_gloo(one_node=env_number("LOCAL_WORLD_SIZE", 1) == size)
+        prepare_gloo(size, one_node=env_number("LOCAL_WORLD_SIZE", 1) == size)
     device_id = chosen if backend == "nccl" else None
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id
@@ -138,12 +138,12 @@ def fresh_prefix(store: dist.Store, rank: int, size: int, patience: timedelta) -
     return prefix
 
 
-def prepare_gloo(one_node: bool) -> None:
+def prepare_gloo(size: int, one_node: bool) -> None:
     if one_node and sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     # When ranks fill every core, gloo's threads interrupt each other and an all-reduce stalls for
     # milliseconds. Linux's batch scheduling prevents that; threads started later inherit it.
-    if sys.platform == "linux":
+    if sys.platform == "linux" and size > 1:
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -152,17 +152,22 @@ def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
+def from_every_rank(action: Callable[[], T]) -> list[T]:
+    """Every rank's result of `action`. If any rank raises a UsageError, all raise it."""
+    size = rank_and_size()[1]
+    try:
+        outcomes: list[Any] = [action()] * size
+    except UsageError as error:
+        outcomes = [error] * size
+    if size > 1:
+        dist.all_gather_object(outcomes, outcomes[0])
+    for outcome in outcomes:
+        if isinstance(outcome, UsageError):
+            raise outcome
+    return outcomes
+
+
 def on_rank_0(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and give every rank its result or its UsageError."""
-    rank, size = rank_and_size()
-    outcome: list[Any] = [None]
-    if rank == 0:
-        try:
-            outcome[0] = action()
-        except UsageError as error:
-            outcome[0] = error
-    if size > 1:
-        dist.broadcast_object_list(outcome, src=0)
-    if isinstance(outcome[0], UsageError):
-        raise outcome[0]
-    return outcome[0]
+    chosen: Callable[[], Any] = action if rank_and_size()[0] == 0 else lambda: None
+    return from_every_rank(chosen)[0]

@@ -1,5 +1,13 @@
+import os
+
 import pytest
 import torch
+
+from ddp_tutorial.machine import POLITE_THREADS
+
+# Tests share their cores with the ranks that they start.
+torch.set_num_threads(1)
+os.environ.update(POLITE_THREADS)
 
 
 def pytest_runtest_setup(item):

@@ -26,11 +26,14 @@ START_LIMIT = 300  # Seconds for a rank to import torch, on a busy machine with 
 BLAME_LIMIT = 3  # Seconds to wait for the rank at fault, once its peers have complained.
 
 
-def launch(fn: Callable[..., Any], *args: Any, nprocs: int = 2, timeout: float = 600) -> list[Any]:
+def launch(
+    fn: Callable[..., Any], *args: Any, nprocs: int = 2, timeout: float = 600, quiet: bool = False
+) -> list[Any]:
     """Call `fn(*args)` in `nprocs` new processes, and return their results in rank order.
 
     Each process has torchrun's variables, so `fn` can call `init_process_group`. Raises RankError
     if a rank fails, and HangError if the ranks are still running `timeout` seconds into the call.
+    `quiet` hides what they print.
     """
     if not callable(fn):
         raise UsageError("launch needs a function: write launch(train, 3), not launch(train(3)).")
@@ -42,7 +45,7 @@ def launch(fn: Callable[..., Any], *args: Any, nprocs: int = 2, timeout: float =
         folder = Path(name)
         classes = send_call(fn, args, folder / "call")
         store = loopback_store()
-        ranks = Ranks(folder)
+        ranks = Ranks(folder, quiet)
         try:
             ranks.start(nprocs, store.port)
             ranks.supervise(timeout)
@@ -103,8 +106,8 @@ def rank_settings(rank: int, nprocs: int, port: int) -> dict[str, Any]:
 class Ranks:
     """The processes of one launch, and what is known of each."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, quiet: bool) -> None:
+        self.folder, self.quiet = folder, quiet
         self.events = Events()
         self.processes: list[RankProcess] = []
         self.started: set[int] = set()
@@ -148,7 +151,7 @@ class Ranks:
             self.exits.setdefault(rank, event)
         else:
             line = event.removesuffix(STARTED).removesuffix(RETURNED)
-            if line or not event:
+            if (line or not event) and not self.quiet:
                 print_labelled(f"rank {rank}", line)
             if event.endswith(STARTED):
                 self.started.add(rank)

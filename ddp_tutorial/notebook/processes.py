@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from ddp_tutorial.machine import POLITE_THREADS
+
 USE_FORK_SERVER = sys.platform == "linux"
 # Libraries read these once, as they load. When one changes, the fork server is replaced.
 READ_AT_IMPORT = ("TORCH", "PYTORCH_", "ATEN_", "GLOG_", "MKL_", "KMP_", "GOMP_", "LD_", "PYTHON")
@@ -49,6 +51,7 @@ def python_module(module: str, *args: object) -> list[str]:
 def spawn_rank(folder: Path, rank: int) -> RankProcess:
     process = subprocess.Popen(
         python_module("ddp_tutorial.notebook.rank", folder, rank),
+        env={**POLITE_THREADS, **os.environ},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -77,7 +80,7 @@ class ForkServer:
         with theirs:
             self.process = subprocess.Popen(
                 python_module("ddp_tutorial.notebook.forkserver", theirs.fileno()),
-                env=os.environ | quiet,
+                env={**POLITE_THREADS, **os.environ, **quiet},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -85,7 +85,7 @@ def become_fresh_process(settings: dict) -> None:
     )
     if settings["affinity"]:
         os.sched_setaffinity(0, settings["affinity"])
-    prepare_gloo(one_node=True)
+    prepare_gloo(int(os.environ["WORLD_SIZE"]), one_node=True)
     torch.set_num_threads(settings["threads"])
     dist.set_debug_level_from_env()
     torch.default_generator.seed()

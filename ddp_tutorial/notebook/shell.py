@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from ddp_tutorial.errors import UsageError
-from ddp_tutorial.machine import usable_cores
+from ddp_tutorial.machine import POLITE_THREADS, usable_cores
 from ddp_tutorial.notebook.output import Events, print_labelled
 from ddp_tutorial.notebook.processes import python_module
 from ddp_tutorial.notebook.reports import LaunchError
@@ -36,14 +36,15 @@ def run(
     labels: Sequence[str] | None = None,
     timeout: float = 600,
     fails: bool = False,
-    quiet: bool = False,
+    only: str = "",
 ) -> str:
     """Run the commands side by side, showing each and its output, and return all the output.
 
-    Raises CommandError if one fails; with `fails=True`, if none does. `quiet` hides the output.
+    Raises CommandError if one fails; with `fails=True`, if none does.
+    With `only`, a regular expression, the other lines of output are not shown.
     """
     labels = labels or ([f"node {n}" for n in range(len(commands))] if commands[1:] else [""])
-    with Job(quiet=quiet) as job:
+    with Job(only=only) as job:
         for command, label in zip(commands, labels, strict=True):
             job.start(command, label)
         job.finish(timeout, fails=fails)
@@ -56,8 +57,9 @@ class Job:
     A command is split into words as a shell would, and may begin with NAME=value. No shell runs.
     """
 
-    def __init__(self, *, quiet: bool = False) -> None:
-        self.quiet = quiet
+    def __init__(self, *, only: str = "") -> None:
+        self.only = only
+        self.stopped: list[subprocess.Popen] = []
         self.token = uuid.uuid4().hex
         self.events = Events()
         self.processes: list[subprocess.Popen] = []
@@ -94,7 +96,7 @@ class Job:
         try:
             process = subprocess.Popen(
                 [*PROGRAMS.get(words[0], words[:1]), *words[1:]],
-                env=defaults | inherited | variables | {MARK: self.token},
+                env=POLITE_THREADS | defaults | inherited | variables | {MARK: self.token},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -118,7 +120,7 @@ class Job:
             return
         label = self.labels[source]
         self.lines.append(f"[{label}] {line}" if label else line)
-        if not self.quiet:
+        if re.search(self.only, line):
             print_labelled(label, line)
 
     def wait_for(self, pattern: str, timeout: float = 300) -> re.Match:
@@ -133,11 +135,18 @@ class Job:
             raise self.error(f"no line matched {pattern!r}.")
         return found
 
+    def stop(self, process: subprocess.Popen, timeout: float = 120) -> None:
+        """Send SIGTERM to one command, and wait for it. Its exit then counts as no failure."""
+        self.stopped.append(process)
+        process.terminate()
+        if not self.relay(lambda: process.poll() is not None, timeout):
+            raise self.error(f"a command ignored SIGTERM for {timeout:g} s.")
+
     def finish(self, timeout: float = 600, *, fails: bool = False) -> None:
         """Wait until all commands have succeeded or one has failed."""
 
         def failed() -> list[int]:
-            return [n for n, process in enumerate(self.processes) if process.poll()]
+            return [n for n, p in enumerate(self.processes) if p.poll() and p not in self.stopped]
 
         def ended() -> bool:
             return all(process.poll() is not None for process in self.processes)

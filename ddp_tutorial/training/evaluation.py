@@ -38,8 +38,7 @@ def evaluate(
     loss_fn: LossFunction = cross_entropy_per_sample,
 ) -> Evaluation:
     """Score `model` on the whole of `dataset`. All ranks call it, and all get the same answer."""
-    count = len(dataset)
-    if count == 0 or batch_size < 1:
+    if len(dataset) == 0 or batch_size < 1:
         raise UsageError("Evaluation needs at least one sample, and a batch size of at least 1.")
     rank, size = rank_and_size()
     # The wrapper's forward() may communicate, which hangs when ranks run unequal numbers of them.
@@ -47,23 +46,25 @@ def evaluate(
     if isinstance(model, DistributedDataParallel):
         model = model.module
     device = next(model.parameters(), torch.empty(0)).device
-    # Whole batches are dealt out, unpadded, so they are the same on any number of ranks.
-    starts = range(0, count, batch_size)[rank::size]
-    batches = [list(range(start, min(start + batch_size, count))) for start in starts]
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
-    with evaluation_mode(model):
+    if hasattr(dataset, "__getitem__"):
+        # Whole batches are dealt out, unpadded, so they are the same on any number of ranks.
+        mine = [part.tolist() for part in torch.arange(len(dataset)).split(batch_size)[rank::size]]
         # With a generator of its own, the loader leaves training's random numbers alone.
-        for inputs, labels in DataLoader(
-            dataset, batch_sampler=batches, generator=torch.Generator()
-        ):
+        dataset = DataLoader(dataset, batch_sampler=mine, generator=torch.Generator())
+    elif not hasattr(dataset, "set_epoch"):
+        raise UsageError("Give evaluate a data set or stream_shards(...), not a DataLoader.")
+    totals = torch.zeros(3, dtype=torch.float64, device=device)
+    with evaluation_mode(model):
+        for inputs, labels in dataset:
             outputs, labels = model(inputs.to(device)), labels.to(device)
             totals[0] += one_loss_a_sample(loss_fn(outputs, labels), len(labels)).double().sum()
             classifies = outputs.ndim == 2 and labels.ndim == 1 and not labels.is_floating_point()
             totals[1] += (outputs.argmax(dim=1) == labels).sum() if classifies else math.nan
+            totals[2] += len(labels)
     if size > 1:
         dist.all_reduce(totals)
-    loss_sum, correct = totals.tolist()
-    return Evaluation(loss_sum / count, correct / count, count)
+    loss_sum, correct, count = totals.tolist()
+    return Evaluation(loss_sum / count, correct / count, int(count))
 
 
 def one_loss_a_sample(losses: torch.Tensor, samples: int) -> torch.Tensor:

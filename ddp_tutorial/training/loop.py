@@ -15,7 +15,7 @@ cross_entropy_per_sample = partial(nn.functional.cross_entropy, reduction="none"
 
 @dataclass(frozen=True)
 class Epoch:
-    loss: float  # The mean over the samples that this process saw.
+    loss: float  # The mean over the samples.
     steps: int
     losses: list[float] = field(repr=False)  # One a step.
 

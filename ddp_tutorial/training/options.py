@@ -56,3 +56,15 @@ def training_options() -> Options:
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where to compute")
     add("--out", type=folder_path, help="folder for the results; without it, one under runs/")
     return parser
+
+
+def resumable_options(name: str) -> Options:
+    """The flags of a script that trains with `fit`, and continues from a snapshot."""
+    parser = training_options()
+    parser.set_defaults(out=Path("runs", name), save_every=1)
+    add = parser.add_flag
+    add("--global_batch_size", type=at_least_one, help="over all ranks; overrides --batch_size")
+    add("--save_every_steps", type=at_least_one, help="also save every so many steps")
+    add("--num_workers", type=whole_number, default=0, help="loader processes for each rank")
+    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="of the forward pass")
+    return parser

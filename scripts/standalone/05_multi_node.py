@@ -140,7 +140,7 @@ def process_group(
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     if backend == "gloo":
-        prepare_gloo(one_node=env_number("LOCAL_WORLD_SIZE", 1) == size)
+        prepare_gloo(size, one_node=env_number("LOCAL_WORLD_SIZE", 1) == size)
     device_id = chosen if backend == "nccl" else None
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id
@@ -200,12 +200,12 @@ def fresh_prefix(store: dist.Store, rank: int, size: int, patience: timedelta) -
     return prefix
 
 
-def prepare_gloo(one_node: bool) -> None:
+def prepare_gloo(size: int, one_node: bool) -> None:
     if one_node and sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     # When ranks fill every core, gloo's threads interrupt each other and an all-reduce stalls for
     # milliseconds. Linux's batch scheduling prevents that; threads started later inherit it.
-    if sys.platform == "linux":
+    if sys.platform == "linux" and size > 1:
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -214,20 +214,25 @@ def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
+def from_every_rank(action: Callable[[], T]) -> list[T]:
+    """Every rank's result of `action`. If any rank raises a UsageError, all raise it."""
+    size = rank_and_size()[1]
+    try:
+        outcomes: list[Any] = [action()] * size
+    except UsageError as error:
+        outcomes = [error] * size
+    if size > 1:
+        dist.all_gather_object(outcomes, outcomes[0])
+    for outcome in outcomes:
+        if isinstance(outcome, UsageError):
+            raise outcome
+    return outcomes
+
+
 def on_rank_0(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and give every rank its result or its UsageError."""
-    rank, size = rank_and_size()
-    outcome: list[Any] = [None]
-    if rank == 0:
-        try:
-            outcome[0] = action()
-        except UsageError as error:
-            outcome[0] = error
-    if size > 1:
-        dist.broadcast_object_list(outcome, src=0)
-    if isinstance(outcome[0], UsageError):
-        raise outcome[0]
-    return outcome[0]
+    chosen: Callable[[], Any] = action if rank_and_size()[0] == 0 else lambda: None
+    return from_every_rank(chosen)[0]
 
 
 # --- The models that the scripts can train --------------------------------------------------------
@@ -482,7 +487,7 @@ cross_entropy_per_sample = partial(nn.functional.cross_entropy, reduction="none"
 
 @dataclass(frozen=True)
 class Epoch:
-    loss: float  # The mean over the samples that this process saw.
+    loss: float  # The mean over the samples.
     steps: int
     losses: list[float] = field(repr=False)  # One a step.
 
@@ -540,8 +545,7 @@ def evaluate(
     loss_fn: LossFunction = cross_entropy_per_sample,
 ) -> Evaluation:
     """Score `model` on the whole of `dataset`. All ranks call it, and all get the same answer."""
-    count = len(dataset)
-    if count == 0 or batch_size < 1:
+    if len(dataset) == 0 or batch_size < 1:
         raise UsageError("Evaluation needs at least one sample, and a batch size of at least 1.")
     rank, size = rank_and_size()
     # The wrapper's forward() may communicate, which hangs when ranks run unequal numbers of them.
@@ -549,23 +553,25 @@ def evaluate(
     if isinstance(model, DistributedDataParallel):
         model = model.module
     device = next(model.parameters(), torch.empty(0)).device
-    # Whole batches are dealt out, unpadded, so they are the same on any number of ranks.
-    starts = range(0, count, batch_size)[rank::size]
-    batches = [list(range(start, min(start + batch_size, count))) for start in starts]
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
-    with evaluation_mode(model):
+    if hasattr(dataset, "__getitem__"):
+        # Whole batches are dealt out, unpadded, so they are the same on any number of ranks.
+        mine = [part.tolist() for part in torch.arange(len(dataset)).split(batch_size)[rank::size]]
         # With a generator of its own, the loader leaves training's random numbers alone.
-        for inputs, labels in DataLoader(
-            dataset, batch_sampler=batches, generator=torch.Generator()
-        ):
+        dataset = DataLoader(dataset, batch_sampler=mine, generator=torch.Generator())
+    elif not hasattr(dataset, "set_epoch"):
+        raise UsageError("Give evaluate a data set or stream_shards(...), not a DataLoader.")
+    totals = torch.zeros(3, dtype=torch.float64, device=device)
+    with evaluation_mode(model):
+        for inputs, labels in dataset:
             outputs, labels = model(inputs.to(device)), labels.to(device)
             totals[0] += one_loss_a_sample(loss_fn(outputs, labels), len(labels)).double().sum()
             classifies = outputs.ndim == 2 and labels.ndim == 1 and not labels.is_floating_point()
             totals[1] += (outputs.argmax(dim=1) == labels).sum() if classifies else math.nan
+            totals[2] += len(labels)
     if size > 1:
         dist.all_reduce(totals)
-    loss_sum, correct = totals.tolist()
-    return Evaluation(loss_sum / count, correct / count, count)
+    loss_sum, correct, count = totals.tolist()
+    return Evaluation(loss_sum / count, correct / count, int(count))
 
 
 def one_loss_a_sample(losses: torch.Tensor, samples: int) -> torch.Tensor:

@@ -126,7 +126,9 @@ def test_two_ranks_download_once(tmp_path, monkeypatch):
     def fetch(address):
         import torchvision
 
-        torchvision.datasets.FashionMNIST.mirrors = [address]
+        fashion = torchvision.datasets.FashionMNIST
+        fashion.mirrors = [address]
+        fashion.resources = [(name, None) for name, _ in fashion.resources]  # Debian repacks them.
         return len(load_images("fashion-mnist", "test"))
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

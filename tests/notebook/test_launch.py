@@ -252,4 +252,4 @@ def test_the_fork_server_does_not_ask_cuda_anything():
         preload()
         print("untouched")
     """
-    assert run(words("python", "-c", code), quiet=True).endswith("untouched")
+    assert run(words("python", "-c", code)).endswith("untouched")

@@ -1,0 +1,139 @@
+"""Batches that are the same whichever loader worker makes them, and can start at any step."""
+
+import multiprocessing
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+from ddp_tutorial.errors import UsageError
+from ddp_tutorial.world import rank_and_size
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Share(NamedTuple):
+    """One rank's part of a global batch."""
+
+    inputs: torch.Tensor
+    labels: torch.Tensor
+    weight: float  # 1 / (samples in the global batch), or 0 for a stand-in that must not count.
+
+    def pinned(self) -> "Share":
+        return Share(self.inputs.pin_memory(), self.labels.pin_memory(), self.weight)
+
+
+class Batches(ABC):
+    """This rank's share of every step of every epoch."""
+
+    def __init__(self, global_batch_size: int, num_workers: int, seed: int) -> None:
+        require_at_least(1, global_batch_size=global_batch_size)
+        require_at_least(0, num_workers=num_workers, seed=seed)
+        self.global_batch_size, self.num_workers, self.seed = global_batch_size, num_workers, seed
+        self.rank, self.size = rank_and_size()
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Steps in an epoch: the same on every rank."""
+
+    @abstractmethod
+    def samples_in_step(self, step: int) -> int:
+        """Over all ranks."""
+
+    @abstractmethod
+    def smallest_share(self) -> int:
+        """The fewest samples that any rank gets in any step."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a run to be resumed."""
+
+    def layout(self) -> dict[str, Any]:
+        """What must also stay the same, if it is resumed in the middle of an epoch."""
+        return {}
+
+    @abstractmethod
+    def make_shares(self, epoch: int, steps: range) -> Iterator[Share]:
+        """One worker's part of the epoch: every num_workers-th step, up to the end."""
+
+    def shares(self, epoch: int, start: int = 0, pin: bool = False) -> Generator[Share, None, None]:
+        steps = range(start, len(self))
+        if self.num_workers == 0:
+            for share in self.make_shares(epoch, steps):
+                yield share.pinned() if pin else share
+            return
+        loader = DataLoader(
+            WorkerShares(self, epoch, steps),
+            batch_size=None,
+            num_workers=self.num_workers,
+            pin_memory=pin,
+            generator=torch.Generator(),  # Otherwise it would draw from the model's generator.
+        )
+        others = set(multiprocessing.active_children())
+        with stop_signals_blocked():
+            results = iter(loader)
+        workers = set(multiprocessing.active_children()) - others
+        try:
+            for result in results:
+                if isinstance(result, UsageError):
+                    raise result
+                yield result
+        finally:
+            results._shutdown_workers()  # type: ignore[attr-defined]
+            for worker in workers:  # One that is stuck cannot hear the loader's SIGTERM.
+                worker.kill()
+
+
+class WorkerShares(IterableDataset):
+    """The loader takes one batch from each worker in turn, which puts the steps back in order."""
+
+    def __init__(self, batches: Batches, epoch: int, steps: range) -> None:
+        self.batches, self.epoch, self.steps = batches, epoch, steps
+
+    def __iter__(self) -> Iterator[Share | UsageError]:
+        worker = get_worker_info()
+        assert worker
+        own_steps = self.steps[worker.id :: worker.num_workers]
+        try:
+            yield from self.batches.make_shares(self.epoch, own_steps)
+        except UsageError as error:
+            yield error  # Raised here, the loader would bury the message in a traceback.
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Workers started in this block stay deaf to the signals that ask for a snapshot.
+
+    torchrun and Slurm signal every process, and a worker's death would crash its rank mid-step.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def stack_samples(samples: list) -> tuple[torch.Tensor, torch.Tensor]:
+    try:
+        inputs, labels = default_collate(samples)
+        if not (isinstance(inputs, torch.Tensor) and isinstance(labels, torch.Tensor)):
+            raise TypeError(f"got {type(inputs).__name__} and {type(labels).__name__}")
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Cannot stack samples into a batch ({error}). Each must be a pair (input, label) "
+            "of tensors or numbers, with the same shapes in every sample."
+        ) from None
+    return inputs, labels
+
+
+def require_at_least(minimum: int, **numbers: object) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int) or number < minimum:
+            raise UsageError(f"{name} is {number!r}. Give a whole number of at least {minimum}.")

@@ -1,0 +1,71 @@
+"""Who reads which samples of a sharded epoch. Arithmetic only: no file is opened here."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ddp_tutorial.data.randomness import derive_seed
+from ddp_tutorial.errors import UsageError
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    """Lay the shuffled shards end to end, and give each worker of each rank one stretch.
+
+    The stretches are measured in samples, not shards, so each is exactly as long as the batches
+    that its worker must make, whatever the number and size of the shards.
+    """
+
+    counts: tuple[int, ...]
+    global_batch_size: int
+    ranks: int
+    workers: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.total < self.ranks:
+            raise UsageError(
+                f"{self.total} samples cannot give each of {self.ranks} ranks one. Use fewer ranks."
+            )
+
+    @cached_property
+    def total(self) -> int:
+        return sum(self.counts)
+
+    @cached_property
+    def steps(self) -> int:
+        """Enough to stay within the global batch, unless that would leave a rank with nothing."""
+        return min(math.ceil(self.total / self.global_batch_size), self.total // self.ranks)
+
+    def step_range(self, step: int) -> range:
+        """The remainder is spread over all steps, so there is no tiny last batch."""
+        return range(self.total * step // self.steps, self.total * (step + 1) // self.steps)
+
+    def batch_size(self, rank: int, step: int) -> int:
+        places = self.step_range(step)
+        return len(places[(rank - places.start) % self.ranks :: self.ranks])
+
+    def stretch(self, rank: int, worker: int) -> range:
+        """The places on the line from which this worker fills its steps."""
+
+        def length(worker: int) -> int:
+            return sum(self.batch_size(rank, s) for s in range(worker, self.steps, self.workers))
+
+        start = sum(len(range(earlier, self.total, self.ranks)) for earlier in range(rank))
+        start += sum(map(length, range(worker)))
+        return range(start, start + length(worker))
+
+    def pieces(self, epoch: int, stretch: range) -> Iterator[tuple[int, range]]:
+        """A stretch as (shard number, positions in that shard)."""
+        chance = random.Random(derive_seed("shards", self.seed, epoch))
+        order = sorted(range(len(self.counts)), key=lambda _: chance.random())
+        # The line is a loop that starts anywhere, so that even one shard is dealt anew.
+        place = -int(chance.random() * self.total)
+        for shard in itertools.chain(order, order):
+            count = self.counts[shard]
+            if positions := range(max(stretch.start - place, 0), min(stretch.stop - place, count)):
+                yield shard, positions
+            place += count

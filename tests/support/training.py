@@ -1,0 +1,52 @@
+"""A small run with every moving part, for the tests of `fit`."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, Subset
+
+from ddp_tutorial import fit, load_images, process_group
+
+
+class Augmented(Dataset):
+    """Draws from all three generators."""
+
+    def __init__(self, count):
+        self.images = Subset(load_images(), range(count))
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        image, label = self.images[index]
+        return image + 0.1 * (torch.rand(1) + np.random.rand() + random.random()), label
+
+
+class Noise(nn.Module):
+    def forward(self, inputs):
+        return inputs + 0.01 * (np.random.randn() + random.gauss(0, 1)) * self.training
+
+
+def train(data, *, noisy=False, hook=None, width=32, lr=0.05, **options):
+    """Returns the weights and the log. `data` may be a function, to call inside the group."""
+    with process_group(device="cpu", timeout=60) as world:
+        torch.manual_seed(world.rank)  # fit must give the ranks the same start.
+        extras = [nn.BatchNorm1d(width), nn.Dropout(0.2), Noise()] if noisy else []
+        layers = [nn.Linear(784, width), *extras, nn.GELU(), nn.Linear(width, 10)]
+        model = nn.Sequential(nn.Flatten(), *layers)
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.exp(-step / 100))
+        if hook:
+            optimizer.register_step_post_hook(lambda *_: hook(world, scheduler.last_epoch + 1))
+        options = {"epochs": 2, "global_batch_size": 50, "scheduler": scheduler, **options}
+        log = fit(model, data() if callable(data) else data, optimizer, **options)
+        return model.state_dict(), log
+
+
+def assert_same(ours, theirs, tolerance=0.0):
+    torch.testing.assert_close(ours[0], theirs[0], atol=tolerance, rtol=0)
+    assert [record["step"] for record in ours[1]] == list(range(1, len(theirs[1]) + 1))
+    losses = [[record["loss"] for record in log] for _, log in (ours, theirs)]
+    torch.testing.assert_close(*losses, atol=tolerance, rtol=0)
