@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lab lint bench install
+.PHONY: run test test-cluster lab lint bench install
 
 run: install  ## Execute the lessons and write them to build/. Some only: make run LESSONS="03 04"
 	$(BIN)/ddp-tutorial run $(LESSONS)
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+test-cluster: install  ## Real Slurm and Kubernetes, in namespaces of their own. Debian, as root.
+	tests/cluster/run.sh $(CLUSTERS)
 
 lab: install
 	$(BIN)/jupyter lab notebooks/00_setup.ipynb --ServerApp.root_dir=.

@@ -1,11 +1,13 @@
 """The `ddp-tutorial` command. Each subcommand imports what it needs, so the rest start fast."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+from ddp_tutorial.cluster.command import add_job_arguments, job_file
 from ddp_tutorial.course.lessons import all_lessons, find_lesson, own_course
 from ddp_tutorial.errors import UsageError
 
@@ -78,7 +80,16 @@ def index(args: argparse.Namespace) -> bool:
     return True
 
 
+def job(args: argparse.Namespace) -> bool:
+    sys.stdout.buffer.write(job_file(args).encode())  # UTF-8 and LF, whatever this machine uses.
+    return True
+
+
 def doctor(args: argparse.Namespace) -> bool:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        from ddp_tutorial.cluster.preflight import examine_job
+
+        return examine_job()
     from ddp_tutorial.doctor import examine_machine
 
     return examine_machine()
@@ -121,12 +132,21 @@ def make_parser() -> argparse.ArgumentParser:
     add("shards", metavar="SHARDS", nargs="+", help="files, folders, URLs or brace patterns")
     add("-o", "--output", metavar="FILE", type=Path, help="instead of index.json beside them")
 
-    command(doctor, "check this machine, and say how to fix what is wrong")
+    add_job_arguments(command(job, "print a job file for Slurm, Kubernetes or Kubeflow"))
+    command(
+        doctor, "check this machine (under torchrun, the job), and say how to fix what is wrong"
+    )
     return parser
 
 
+def parse_command(words: list[str]) -> argparse.Namespace:
+    # argparse would drop a second -- from the script's arguments, so they never pass through it.
+    end = words.index("--") if words[:1] == ["job"] and "--" in words else len(words)
+    return make_parser().parse_args(words[:end], argparse.Namespace(script_args=words[end + 1 :]))
+
+
 def main(argv: list[str] | None = None) -> None:
-    args = make_parser().parse_args(argv)
+    args = parse_command(sys.argv[1:] if argv is None else argv)
     try:
         sys.exit(0 if args.action(args) else 1)
     except UsageError as error:

@@ -95,15 +95,15 @@ def import_section(module: str) -> int:
     return {"__future__": 0, "ddp_tutorial": 3}.get(top, 1 if top in sys.stdlib_module_names else 2)
 
 
-def docstring(lesson: Path, *paragraphs: str) -> str:
-    text = "\n\n".join([lesson_title(lesson), *paragraphs])
+def docstring(*paragraphs: str) -> str:
+    text = "\n\n".join(paragraphs)
     return '"""' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
 
 
 def script(lesson: Path) -> str:
     imports, body = script_parts(lesson)
     origin = f"Exported from {lesson.name}: edit that, then run `ddp-tutorial export`."
-    return f"{docstring(lesson, origin)}\n\n{format_imports(imports)}\n\n\n{body}"
+    return f"{docstring(lesson_title(lesson), origin)}\n\n{format_imports(imports)}\n\n\n{body}"
 
 
 def write_script(path: Path, text: str) -> None:

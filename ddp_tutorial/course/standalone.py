@@ -1,6 +1,7 @@
 """A lesson's script as one file, with the helper code that it uses and no more."""
 
 import ast
+import re
 import symtable
 import textwrap
 from dataclasses import dataclass
@@ -8,7 +9,15 @@ from functools import cache
 from pathlib import Path
 
 import ddp_tutorial
-from ddp_tutorial.course.export import DEFINITIONS, Import, docstring, format_imports, script_parts
+from ddp_tutorial.course.export import (
+    DEFINITIONS,
+    Import,
+    docstring,
+    format_imports,
+    script_parts,
+    split_imports,
+)
+from ddp_tutorial.course.lessons import lesson_title
 from ddp_tutorial.errors import UsageError
 
 PACKAGE = Path(ddp_tutorial.__file__).parent
@@ -131,22 +140,36 @@ def section(title: str, texts: list[str]) -> str:
 
 
 def standalone_script(lesson: Path) -> str:
-    imports, body = script_parts(lesson)
+    return bundled(lesson_title(lesson), *script_parts(lesson))
+
+
+def standalone_from_script(source: str) -> str:
+    """The same, from a script that `export` wrote."""
+    exported = re.match(r'"""(.*)\n\nExported from .*`ddp-tutorial export`\.\n"""\n', source)
+    try:
+        if exported:
+            return bundled(exported[1], *split_imports(source[exported.end() :]))
+    except SyntaxError:
+        pass
+    raise UsageError("This script was not exported from a lesson.")
+
+
+def bundled(title: str, imports: list[Import], body: str) -> str:
     bundle, sections, taken = Bundle(), [], set(names_defined(body))
     for node in parse_imports(imports).values():
         bundle.add_import(node)
     for name in bundle.in_import_order():
         module, wanted = read_module(name), bundle.wanted[name]
         if clash := sorted(wanted & taken):
-            raise UsageError(f"{lesson.name} and a helper both define {clash[0]}. Rename yours.")
+            raise UsageError(f"The script and a helper both define {clash[0]}. Rename yours.")
         taken |= wanted
         texts = dict.fromkeys(text for key, text in module.definitions.items() if key in wanted)
         sections.append(section(module.summary, list(texts)))
-    sections.append(section("The training script", [body]))
+    sections.append(section("The training script", [body.rstrip() + "\n"]))
     about = ABOUT
     if any("webdataset" in ast.unparse(node) for node in bundle.imports):
         about = about.replace(
             "torch and torchvision, and", "torch, torchvision and webdataset, and"
         )
-    header = docstring(lesson, textwrap.fill(about, 96))
+    header = docstring(title, textwrap.fill(about, 96))
     return f"{header}\n\n{format_imports(bundle.imports)}\n\n" + "\n\n\n".join(sections)

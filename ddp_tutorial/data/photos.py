@@ -16,15 +16,18 @@ PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".
 
 def decode_picture(file: Path | IO[bytes], shape: tuple[int, int, int] | None) -> torch.Tensor:
     """A picture as floats from 0 to 1, channels first; scaled and cropped if given a `shape`."""
-    with Image.open(file) as stored:
-        picture = ImageOps.exif_transpose(stored)
+    picture: Image.Image
+    with Image.open(file) as picture:
+        picture.load()
+        if "exif" in picture.info or picture.format == "TIFF":  # A phone stores its tilt there.
+            picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I;16"):  # convert() would clip 16-bit grey to white.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     grey = shape[0] == 1 if shape else picture.mode in ("1", "L")
     picture = picture.convert("L" if grey else "RGB")
     if shape and picture.size != (shape[2], shape[1]):
         picture = ImageOps.fit(picture, (shape[2], shape[1]))
-    return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
+    return torch.from_numpy(np.atleast_3d(picture).transpose(2, 0, 1) / np.float32(255))
 
 
 def visible_entries(folder: Path) -> list[Path]:

@@ -183,11 +183,11 @@ def test_a_cut_shard_is_named(cli, web, indexed, past_a_member):
         labels(f"{web[0]}/shards/s-1.tar", resample_steps=3)
 
 
-@pytest.mark.parametrize("counts, message", [((2, 3), "more than 2"), ((2, 1), "fewer than 2")])
-def test_a_stale_index_is_named_even_at_the_same_size(cli, counts, message):
-    foreign_shards(2, 2)
+@pytest.mark.parametrize("old, new, message", [(1, 2, "more than 1"), (2, 1, "fewer than 2")])
+def test_a_stale_index_is_named_even_at_the_same_size(cli, old, new, message):
+    foreign_shards(2, old)
     cli("index", "shards")
-    foreign_shards(*counts)
+    foreign_shards(2, new)
     with pytest.raises(UsageError, match=f"stale: shards/s-1.tar has {message}"):
         labels("shards", num_workers=2)
 

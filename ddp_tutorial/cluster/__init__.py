@@ -1,0 +1,1 @@
+"""One description of a job, written out for each scheduler."""

@@ -1,0 +1,64 @@
+"""`ddp-tutorial doctor` under torchrun: where every rank is, and how fast the ranks can talk."""
+
+import os
+import socket
+import statistics
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ddp_tutorial.world import World, from_every_rank, process_group
+
+LARGE_TENSOR = 4 * 2**20  # Floats: 16 MiB, about one of DDP's buckets.
+
+
+def interface_in_use() -> str:
+    """Read from this rank's open connections, so it shows what the backend really chose."""
+    store_port = int(os.environ.get("MASTER_PORT", 0))
+    addresses = {
+        connection.laddr.ip.removeprefix("::ffff:")
+        for connection in psutil.Process().net_connections("tcp")
+        if connection.raddr and store_port not in (connection.laddr.port, connection.raddr.port)
+    }
+    names = {a.address: name for name, found in psutil.net_if_addrs().items() for a in found}
+    return ", ".join(f"{names.get(a, '?')} ({a})" for a in sorted(addresses)) or "none"
+
+
+def all_reduce_seconds(world: World, floats: int, repeats: int) -> float:
+    """The slowest rank's median. Also checks the sum, and is NaN if that is wrong."""
+    times, right = [], True
+    for _ in range(1 + repeats):
+        tensor = torch.full((floats,), world.rank + 1.0, device=world.device)
+        dist.barrier()
+        start = time.perf_counter()
+        dist.all_reduce(tensor)
+        tensor[0].item()  # Waits for the GPU.
+        times.append(time.perf_counter() - start)
+        right &= bool((tensor == world.size * (world.size + 1) / 2).all())
+    medians, rights = zip(*from_every_rank(lambda: (statistics.median(times[1:]), right)))
+    return max(medians) if all(rights) else float("nan")
+
+
+def examine_job() -> bool:
+    with process_group(timeout=120) as world:
+        latency = all_reduce_seconds(world, 1, repeats=20)
+        large = all_reduce_seconds(world, LARGE_TENSOR, repeats=5)
+        place = (world.rank, socket.gethostname(), world.local_rank, world.device)
+        rows = from_every_rank(lambda: (*map(str, place), interface_in_use(), torch.__version__))
+        table = [("rank", "host", "local rank", "device", "interface", "torch"), *rows]
+        widths = [max(map(len, column)) for column in zip(*table)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        if healthy := latency + large > 0:
+            lines.append(
+                f"All-reduce over {dist.get_backend()}: latency {latency * 1e3:.2f} ms, "
+                f"bandwidth {4 * LARGE_TENSOR / large / 1e9:.2f} GB/s of tensor at 16 MiB."
+            )
+        else:
+            lines.append("FAIL An all-reduce gave a wrong sum. Fix: try NCCL_P2P_DISABLE=1.")
+        if len({row[-1] for row in rows}) > 1:
+            lines.append("note The nodes' versions of torch differ. Fix: install the same on all.")
+        if world.rank == 0:
+            print("\n".join(lines), flush=True)
+        return healthy

@@ -1,0 +1,86 @@
+"""Reading one setting from the text that a person typed. A ValueError says what is wanted."""
+
+import math
+import re
+
+MEBIBYTES = {"m": 1, "g": 1024, "t": 1024**2}
+SECONDS = {"m": 60, "h": 3600, "d": 86400}
+RESERVED = re.compile(
+    r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PET_\w+|JOB_COMPLETION_INDEX"
+    r"|head_node|rendezvous_port|warned|job_step|exit_code"
+)
+DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+LABEL_PART = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+
+
+def matching(pattern: str, wanted: str, text: str) -> str:
+    if not re.fullmatch(pattern, text, re.ASCII):
+        raise ValueError(wanted)
+    return text
+
+
+def count(text: str, least: int = 1, most: int = 65535) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
+        raise ValueError(f"a whole number from {least} to {most}")
+    return int(text)
+
+
+def cores(text: str) -> float:
+    matching(r"\d+m|\d*\.?\d+", "a number of cores, such as 8, 0.5 or 500m", text)
+    number = int(text[:-1]) / 1000 if text.endswith("m") else float(text)
+    if number < 0.001:
+        raise ValueError("more than no cores")
+    return number
+
+
+def mebibytes(text: str) -> int:
+    """16G and 16Gi are both 16 GiB, as in Slurm: nobody who writes 16G wants 7% less."""
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([mgt])i?b?", text.lower())
+    if not found or float(found[1]) == 0:
+        raise ValueError("an amount with a unit, such as 512M, 16G or 16Gi")
+    return math.ceil(float(found[1]) * MEBIBYTES[found[2]])
+
+
+def seconds(text: str) -> int:
+    if found := re.fullmatch(r"([0-9]+) ?(m|min|h|d|)", text.lower()):
+        total = int(found[1]) * SECONDS[found[2][:1] or "m"]
+    elif found := re.fullmatch(r"([0-9]+):([0-5][0-9])", text):
+        raise ValueError(f"{text}:00 for hours and minutes, or 0:{text} for minutes and seconds")
+    elif found := re.fullmatch(
+        r"(?:([0-9]+)-)?([0-9]+)(?::([0-5]?[0-9]))?(?::([0-5]?[0-9]))?", text
+    ):
+        total = sum(int(n or 0) * unit for n, unit in zip(found.groups(), (86400, 3600, 60, 1)))
+    else:
+        total = 0
+    if total == 0:
+        raise ValueError("a time such as 1:30:00, 2-00:00:00, 90m or 2h")
+    return total
+
+
+def yes_or_no(text: str) -> bool:
+    matching(r"(?i)true|yes|on|false|no|off", "true or false", text)
+    return text.lower() in ("true", "yes", "on")
+
+
+def volume(text: str) -> tuple[str, str]:
+    wanted = "a claim's name, or NAME:/folder outside /files and /dev"
+    matching(rf"{DNS_NAME}(:(?!/(files|dev)(/|$))(/[-\w.]+)+)?", wanted, text)
+    claim, _, folder = text.partition(":")
+    return claim, folder or "/data"
+
+
+def variables(pairs: dict[str, str]) -> dict[str, str]:
+    for name in pairs:
+        matching(r"[A-Za-z_]\w*", f"names of letters, digits and _, not {name!r}", name)
+        if RESERVED.fullmatch(name):
+            raise ValueError(f"no {name}: the job sets that itself")
+    return pairs
+
+
+def label_key(text: str) -> str:
+    return matching(rf"({DNS_NAME}/)?{LABEL_PART}", f"Kubernetes keys, not {text!r}", text)
+
+
+def labels(pairs: dict[str, str]) -> dict[str, str]:
+    wanted = "values of up to 63 letters, digits, -, _ and ."
+    return {label_key(k): matching(f"({LABEL_PART})?", wanted, v) for k, v in pairs.items()}

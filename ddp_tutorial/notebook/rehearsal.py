@@ -1,0 +1,59 @@
+"""Taking the launch line out of a job file, to run it on this machine."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ddp_tutorial.cli import parse_command
+from ddp_tutorial.cluster.command import job_file
+
+
+def write_job(arguments: str, path: Path) -> str:
+    """Like `ddp-tutorial job ARGUMENTS > path`. Returns the file's text."""
+    print(f"$ ddp-tutorial job {arguments} > {path.as_posix()}")
+    text = job_file(parse_command(["job", *shlex.split(arguments)]))
+    path.write_text(text, encoding="utf-8", newline="\n")
+    return text
+
+
+def without_script(manifest: str) -> str:
+    """The manifest, less the ConfigMap that ends it."""
+    return manifest.partition("\n---\napiVersion: v1\nkind: ConfigMap")[0]
+
+
+def objects_in(manifest: str, kind: str) -> list[dict[str, Any]]:
+    return [item for item in yaml.safe_load_all(manifest) if item["kind"] == kind]
+
+
+def unpack_files(manifest: str, folder: Path) -> Path:
+    """Write out what the pods would see under /files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in objects_in(manifest, "ConfigMap")[0]["data"].items():
+        (folder / Path(name).name).write_text(text, encoding="utf-8")
+    return folder
+
+
+def container_command(
+    container: dict[str, Any], injected: dict[str, Any], replace: dict[str, Any]
+) -> str:
+    """What the kubelet would run, given the variables that a controller injects.
+
+    `replace` swaps what exists only in the cluster, such as /files and DNS names, for local things.
+    """
+
+    def expand(text: str) -> str:
+        for old, new in replace.items():
+            text = text.replace(old, str(new))
+        return re.sub(
+            r"\$(\$|\((\w+)\))", lambda m: variables.get(m[2], m[0]) if m[2] else "$", text
+        )
+
+    variables: dict[str, str] = {}
+    for entry in container.get("env", []):
+        variables[entry["name"]] = expand(entry["value"])
+    variables |= {name: str(value) for name, value in injected.items()}
+    words = [expand(word) for word in container["command"]]
+    return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in variables.items()), shlex.join(words)])

@@ -1,0 +1,10 @@
+# One description for every scheduler:
+#   ddp-tutorial job slurm --config scripts/job.yaml scripts/06_fault_tolerance.py
+format: 1
+nodes: 2
+gpus_per_node: 2
+cpu: 8
+memory: 16G
+time: 1:30:00
+env:
+  NCCL_DEBUG: WARN

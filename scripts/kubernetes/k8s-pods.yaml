@@ -1,0 +1,263 @@
+# Written by `ddp-tutorial job k8s-pods`, format 1.
+# Start:  kubectl apply -f THIS_FILE
+# Remove: kubectl delete pod,service,configmap -l ddp-job=all-reduce
+# There is no volume, so what the script saves is lost with its pod.
+apiVersion: v1
+kind: Service
+metadata:
+  name: all-reduce
+  labels:
+    ddp-job: all-reduce
+spec:
+  # No load balancer, only DNS names such as all-reduce-0.all-reduce.
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    ddp-job: all-reduce
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: all-reduce-0
+  labels:
+    ddp-job: all-reduce
+spec:
+  hostname: all-reduce-0
+  subdomain: all-reduce
+  restartPolicy: Never
+  # Time to save, between SIGTERM and SIGKILL.
+  terminationGracePeriodSeconds: 60
+  containers:
+    - name: pytorch
+      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      command:
+        - python
+        - "-u"
+        - /files/all_reduce.py
+      env:
+        - name: RANK
+          value: "0"
+        - name: LOCAL_RANK
+          value: "0"
+        - name: WORLD_SIZE
+          value: "4"
+        - name: MASTER_ADDR
+          value: all-reduce-0.all-reduce
+        - name: MASTER_PORT
+          value: "29500"
+        - name: OMP_NUM_THREADS
+          value: "4"
+        - name: NCCL_DEBUG
+          value: WARN
+      resources:
+        requests:
+          cpu: "4"
+          memory: "8Gi"
+        limits:
+          memory: "8Gi"
+          nvidia.com/gpu: "1"
+      volumeMounts:
+        - name: files
+          mountPath: /files
+        - name: shm
+          mountPath: /dev/shm
+  volumes:
+    - name: files
+      configMap:
+        name: all-reduce
+    - name: shm
+      # The default 64 MB is too little for loaders and NCCL.
+      emptyDir:
+        medium: Memory
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: all-reduce-1
+  labels:
+    ddp-job: all-reduce
+spec:
+  hostname: all-reduce-1
+  subdomain: all-reduce
+  restartPolicy: Never
+  # Time to save, between SIGTERM and SIGKILL.
+  terminationGracePeriodSeconds: 60
+  containers:
+    - name: pytorch
+      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      command:
+        - python
+        - "-u"
+        - /files/all_reduce.py
+      env:
+        - name: RANK
+          value: "1"
+        - name: LOCAL_RANK
+          value: "0"
+        - name: WORLD_SIZE
+          value: "4"
+        - name: MASTER_ADDR
+          value: all-reduce-0.all-reduce
+        - name: MASTER_PORT
+          value: "29500"
+        - name: OMP_NUM_THREADS
+          value: "4"
+        - name: NCCL_DEBUG
+          value: WARN
+      resources:
+        requests:
+          cpu: "4"
+          memory: "8Gi"
+        limits:
+          memory: "8Gi"
+          nvidia.com/gpu: "1"
+      volumeMounts:
+        - name: files
+          mountPath: /files
+        - name: shm
+          mountPath: /dev/shm
+  volumes:
+    - name: files
+      configMap:
+        name: all-reduce
+    - name: shm
+      # The default 64 MB is too little for loaders and NCCL.
+      emptyDir:
+        medium: Memory
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: all-reduce-2
+  labels:
+    ddp-job: all-reduce
+spec:
+  hostname: all-reduce-2
+  subdomain: all-reduce
+  restartPolicy: Never
+  # Time to save, between SIGTERM and SIGKILL.
+  terminationGracePeriodSeconds: 60
+  containers:
+    - name: pytorch
+      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      command:
+        - python
+        - "-u"
+        - /files/all_reduce.py
+      env:
+        - name: RANK
+          value: "2"
+        - name: LOCAL_RANK
+          value: "0"
+        - name: WORLD_SIZE
+          value: "4"
+        - name: MASTER_ADDR
+          value: all-reduce-0.all-reduce
+        - name: MASTER_PORT
+          value: "29500"
+        - name: OMP_NUM_THREADS
+          value: "4"
+        - name: NCCL_DEBUG
+          value: WARN
+      resources:
+        requests:
+          cpu: "4"
+          memory: "8Gi"
+        limits:
+          memory: "8Gi"
+          nvidia.com/gpu: "1"
+      volumeMounts:
+        - name: files
+          mountPath: /files
+        - name: shm
+          mountPath: /dev/shm
+  volumes:
+    - name: files
+      configMap:
+        name: all-reduce
+    - name: shm
+      # The default 64 MB is too little for loaders and NCCL.
+      emptyDir:
+        medium: Memory
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: all-reduce-3
+  labels:
+    ddp-job: all-reduce
+spec:
+  hostname: all-reduce-3
+  subdomain: all-reduce
+  restartPolicy: Never
+  # Time to save, between SIGTERM and SIGKILL.
+  terminationGracePeriodSeconds: 60
+  containers:
+    - name: pytorch
+      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      command:
+        - python
+        - "-u"
+        - /files/all_reduce.py
+      env:
+        - name: RANK
+          value: "3"
+        - name: LOCAL_RANK
+          value: "0"
+        - name: WORLD_SIZE
+          value: "4"
+        - name: MASTER_ADDR
+          value: all-reduce-0.all-reduce
+        - name: MASTER_PORT
+          value: "29500"
+        - name: OMP_NUM_THREADS
+          value: "4"
+        - name: NCCL_DEBUG
+          value: WARN
+      resources:
+        requests:
+          cpu: "4"
+          memory: "8Gi"
+        limits:
+          memory: "8Gi"
+          nvidia.com/gpu: "1"
+      volumeMounts:
+        - name: files
+          mountPath: /files
+        - name: shm
+          mountPath: /dev/shm
+  volumes:
+    - name: files
+      configMap:
+        name: all-reduce
+    - name: shm
+      # The default 64 MB is too little for loaders and NCCL.
+      emptyDir:
+        medium: Memory
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: all-reduce
+  labels:
+    ddp-job: all-reduce
+# The script, which the pods see under /files.
+data:
+  all_reduce.py: |
+    """A first job for a new cluster: the ranks meet, and add up a number."""
+
+    import os
+    import socket
+
+    import torch
+    import torch.distributed as dist
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    total = torch.ones(1, device=device)
+    dist.all_reduce(total)
+    print(f"Rank {dist.get_rank()} on {socket.gethostname()} counts {total.item():.0f} ranks\n", end="")
+    dist.destroy_process_group()

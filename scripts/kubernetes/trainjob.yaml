@@ -1,0 +1,94 @@
+# Written by `ddp-tutorial job trainjob`, format 1.
+# Start:  kubectl apply -f THIS_FILE
+# Remove: kubectl delete trainjob,configmap -l ddp-job=all-reduce
+# There is no volume, so what the script saves is lost with its pod.
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainJob
+metadata:
+  name: all-reduce
+  labels:
+    ddp-job: all-reduce
+spec:
+  runtimeRef:
+    name: torch-distributed
+  trainer:
+    image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+    numNodes: 2
+    numProcPerNode: 2
+    # torchrun reads the rest from PET_* variables.
+    command:
+      - torchrun
+      - --nnodes=2
+      - --nproc-per-node=2
+      - "--"
+      - /files/all_reduce.py
+    env:
+      - name: OMP_NUM_THREADS
+        value: "4"
+      - name: NCCL_DEBUG
+        value: WARN
+    resourcesPerNode:
+      requests:
+        cpu: "8"
+        memory: "16Gi"
+      limits:
+        memory: "16Gi"
+        nvidia.com/gpu: "2"
+  # Needs Kubeflow Trainer 2.2 or later.
+  runtimePatches:
+    - manager: example.org/ddp-tutorial
+      trainingRuntimeSpec:
+        template:
+          spec:
+            replicatedJobs:
+              - name: node
+                template:
+                  spec:
+                    template:
+                      metadata:
+                        # Istio's proxy breaks the ranks' connections.
+                        labels:
+                          sidecar.istio.io/inject: "false"
+                      spec:
+                        containers:
+                          - name: node
+                            volumeMounts:
+                              - name: files
+                                mountPath: /files
+                              - name: shm
+                                mountPath: /dev/shm
+                        volumes:
+                          - name: files
+                            configMap:
+                              name: all-reduce
+                          - name: shm
+                            # The default 64 MB is too little for loaders and NCCL.
+                            emptyDir:
+                              medium: Memory
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: all-reduce
+  labels:
+    ddp-job: all-reduce
+# The script, which the pods see under /files.
+data:
+  all_reduce.py: |
+    """A first job for a new cluster: the ranks meet, and add up a number."""
+
+    import os
+    import socket
+
+    import torch
+    import torch.distributed as dist
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    total = torch.ones(1, device=device)
+    dist.all_reduce(total)
+    print(f"Rank {dist.get_rank()} on {socket.gethostname()} counts {total.item():.0f} ranks\n", end="")
+    dist.destroy_process_group()

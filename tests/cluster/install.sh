@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Installs Slurm and a container runtime from Debian, and Kubernetes from conda-forge.
+set -euo pipefail
+
+packages=(slurmctld slurmd slurm-client munge containerd runc containernetworking-plugins buildah iproute2)
+if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
+    if [[ ! -e /usr/sbin/policy-rc.d ]]; then  # Debian would start the daemons on the host.
+        trap 'rm /usr/sbin/policy-rc.d' EXIT
+        printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+        chmod +x /usr/sbin/policy-rc.d
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}"
+fi
+
+if [[ ! -e $KUBERNETES_TOOLS/installed ]]; then
+    conda=$(command -v micromamba mamba conda | sed -n 1p) || true
+    [[ -n $conda ]] || { echo "Kubernetes comes from conda-forge. Install micromamba." >&2; exit 2; }
+    rm -rf "$KUBERNETES_TOOLS"
+    "$conda" create --yes --quiet --prefix "$KUBERNETES_TOOLS" --override-channels -c conda-forge \
+        kubernetes-{server,node,client}=1.34.3 etcd coredns
+    touch "$KUBERNETES_TOOLS/installed"
+fi

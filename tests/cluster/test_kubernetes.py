@@ -1,0 +1,126 @@
+"""Generated manifests on a real Kubernetes. `run.sh` starts it."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from ddp_tutorial import UsageError, launch
+from support import SCRIPTS, eventually, load, script_main
+from support.jobs import assert_echoed, echo_job, execute_lesson, render, shell, slow_script_06
+
+VOLUME = Path(os.environ["VOLUME_FOLDER"])
+HERE = ("--image", os.environ["DDP_TUTORIAL_IMAGE"], "--volume", "results")
+
+
+def kubectl(*words, **options):
+    return shell("kubectl", *words, **options)
+
+
+def pods(name):
+    return json.loads(kubectl("get", "pods", "-l", f"ddp-job={name}", "-o", "json"))["items"]
+
+
+def logs(name):
+    return kubectl("logs", "-l", f"ddp-job={name}", "--tail=-1", "--max-log-requests=20")
+
+
+def succeeds(name, count):
+    def phases():
+        return [pod["status"]["phase"] for pod in pods(name)]
+
+    try:
+        eventually(lambda: phases().count("Succeeded") == count, 240, pause=1)
+    except AssertionError:
+        pytest.fail(kubectl("describe", "pods") + logs(name))
+
+
+@pytest.mark.parametrize("form, ranks, count", [("k8s-pods", 1, 2), ("k8s-job", 2, 2)])
+def test_both_forms_train_as_a_local_run_does(form, ranks, count):
+    flags = ("--name", form, "--nodes", 2, "--procs-per-node", ranks, "--memory", "4G", *HERE)
+    kubectl(
+        "apply",
+        "-f-",
+        input=render(form, *flags, SCRIPTS / "05_multi_node.py", "--", 2, "--out", form),
+    )
+    succeeds(form, count)
+    assert f"Host: {form}-1 | Rank: {ranks} |" in logs(form)
+    launch(script_main("standalone/05_multi_node.py"), 2, "--out", "local", nprocs=2 * ranks)
+    ours, local = load(VOLUME / form / "checkpoint.pt"), load("local/checkpoint.pt")
+    torch.testing.assert_close(ours, local, atol=1e-4, rtol=0)
+
+
+def test_a_job_that_loses_a_pod_ends_with_the_same_weights():
+    options = (5, 5, "--global_batch_size", 64)
+    flags = ("--name", "loses", "--nodes", 2, *HERE)
+    kubectl(
+        "apply",
+        "-f-",
+        input=render("k8s-job", *flags, slow_script_06(), "--", *options, "--out", "loses"),
+    )
+    log = VOLUME / "loses/log.jsonl"
+    eventually(lambda: log.exists() and log.read_text(), 180)
+    kubectl("delete", "pod", "-l", "ddp-job=loses,batch.kubernetes.io/job-completion-index=1")
+    (VOLUME / "hurry").touch()
+    kubectl("wait", "--for=condition=Complete", "job/loses", "--timeout=240s")
+    (VOLUME / "hurry").unlink()
+    assert "Resuming from loses/snapshot.pt" in logs("loses")
+    launch(script_main("standalone/06_fault_tolerance.py"), *options, "--out", "calm")
+    ours, calm = load(VOLUME / "loses/snapshot.pt"), load("calm/snapshot.pt")
+    torch.testing.assert_close(ours["model"], calm["model"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["k8s-pods", "k8s-job"])
+def test_awkward_text_arrives_as_typed(form):
+    name = f"echo-{form}".ljust(45, "x")  # The longest that we allow.
+    kubectl("apply", "-f-", input=echo_job(form, "--name", name, *HERE))
+    succeeds(name, 1)
+    assert_echoed(logs(name), ranks=1)
+
+
+def test_the_server_accepts_the_examples_and_every_setting():
+    everything = "--nodes 2 --gpus-per-node 2 --cpu 1.5 --memory 1.5G --port 2000 --volume v:/mnt/v"
+    flags = (*everything.split(), "--node-selector", "a.b/c=no", "--tolerations", "nvidia.com/gpu")
+    forms = ("k8s-pods", "k8s-job", "pytorchjob")
+    *texts, kubeflow = (render(form, *flags, SCRIPTS / "04_multi_gpu.py") for form in forms)
+    texts += [path.read_text() for path in SCRIPTS.glob("kubernetes/k8s-*.yaml")]
+    # Without Kubeflow's controller, the server can still judge the pods that it would make.
+    for replicas in next(yaml.safe_load_all(kubeflow))["spec"]["pytorchReplicaSpecs"].values():
+        head = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}}
+        texts.append(json.dumps(head | {"spec": replicas["template"]["spec"]}))
+    assert len(texts) == 6
+    for text in texts:
+        assert "server dry run" in kubectl("apply", "--dry-run=server", "-f-", input=text)
+
+
+def test_our_size_limit_is_close_to_the_servers():
+    def manifest(lines):
+        Path("big.py").write_text('x = "<é>"\n' * lines)
+        return render("k8s-job", "big.py")
+
+    kubectl("apply", "--dry-run=server", "-f-", input=manifest(10_800))
+    with pytest.raises(UsageError, match="too large"):
+        manifest(11_000)
+    larger = manifest(10_800) + '    x = "<é>"\n' * 200
+    refusal = subprocess.run(
+        ["kubectl", "apply", "--dry-run=server", "-f-"],
+        input=larger,
+        text=True,
+        capture_output=True,
+    )
+    assert "Too long" in refusal.stderr
+
+
+def test_lesson_09_opted_in_removes_only_what_it_made(monkeypatch):
+    kubectl("run", "bystander", f"--image={os.environ['DDP_TUTORIAL_IMAGE']}")
+    everything = ("get", "pods,jobs,services,configmaps,pvc", "-o", "name")
+    before = kubectl(*everything)
+    monkeypatch.setenv("DDP_TUTORIAL_KUBERNETES", "1")
+    output = execute_lesson("09_kubernetes.ipynb")
+    assert "Not submitted" not in output and "Resuming from" in output
+    eventually(lambda: kubectl(*everything) == before, pause=1)
+    assert kubectl("get", "pod/bystander", "-o", "jsonpath={.status.phase}") == "Running"

@@ -1,0 +1,83 @@
+"""No Kubeflow controller runs here: the manifests meet its API models, and its variables."""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ddp_tutorial.notebook.rehearsal import container_command, objects_in, unpack_files
+from ddp_tutorial.notebook.shell import free_port, run
+from support import ROOT, SCRIPTS, torchrun
+from support.jobs import assert_echoed, echo_job, render
+
+EVERY_KEY = ("--config", ROOT / "tests/formats/v1/job.yaml", SCRIPTS / "05_multi_node.py")
+
+
+def test_pytorchjob_fits_the_published_model():
+    from kubeflow.training import ApiClient, models
+    from kubernetes.client import models as core
+
+    (job,) = objects_in(render("pytorchjob", *EVERY_KEY), "PyTorchJob")
+    vars(models).update({name: getattr(core, name) for name in dir(core) if name[:2] == "V1"})
+    client = ApiClient()
+    parsed = client.deserialize(SimpleNamespace(data=json.dumps(job)), "KubeflowOrgV1PyTorchJob")
+    assert client.sanitize_for_serialization(parsed) == job  # An unknown field would be dropped.
+    (alone,) = objects_in(render("pytorchjob", SCRIPTS / "04_multi_gpu.py"), "PyTorchJob")
+    assert list(alone["spec"]["pytorchReplicaSpecs"]) == ["Master"]
+
+
+def test_trainjob_fits_the_published_model():
+    from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
+
+    (job,) = objects_in(render("trainjob", *EVERY_KEY), "TrainJob")
+    assert TrainerV1alpha1TrainJob.from_dict(job).to_dict() == job
+
+
+def injected(operator, pod, port):
+    old = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": pod, "WORLD_SIZE": 2}
+    pet = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": port, "PET_NODE_RANK": pod}
+    pet |= {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2}
+    return {
+        "1.6": old,
+        "1.7+": old | pet | {"PET_NPROC_PER_NODE": "auto"},
+        "1.7+ with nprocPerNode": old | pet | {"WORLD_SIZE": 4},
+        "trainer 2": pet,
+    }[operator]
+
+
+def run_two_pods(manifest, operator):
+    if operator == "trainer 2":
+        containers = [objects_in(manifest, "TrainJob")[0]["spec"]["trainer"]] * 2
+    else:
+        replicas = objects_in(manifest, "PyTorchJob")[0]["spec"]["pytorchReplicaSpecs"].values()
+        containers = [spec["template"]["spec"]["containers"][0] for spec in replicas]
+    swaps, port = {"/files/": f"{unpack_files(manifest, Path('files'))}/"}, free_port()
+    return run(
+        *(
+            container_command(c, injected(operator, n, port), swaps)
+            for n, c in enumerate(containers)
+        )
+    )
+
+
+@pytest.mark.parametrize("operator", ["1.6", "1.7+", "1.7+ with nprocPerNode", "trainer 2"])
+def test_two_pods_of_two_ranks_make_a_world_of_four(operator):
+    form = "trainjob" if operator == "trainer 2" else "pytorchjob"
+    manifest = render(
+        form, "--nodes", 2, "--procs-per-node", 2, SCRIPTS / "kubernetes/all_reduce.py"
+    )
+    output = run_two_pods(manifest, operator)
+    assert sorted(re.findall(r"Rank (\d) on .* counts 4 ranks", output)) == list("0123")
+
+
+@pytest.mark.parametrize("form, operator", [("pytorchjob", "1.6"), ("trainjob", "trainer 2")])
+def test_awkward_text_arrives_as_typed(form, operator):
+    assert_echoed(run_two_pods(echo_job(form, "--nodes", 2), operator), ranks=2)
+
+
+def test_doctor_under_torchrun_is_one_table():
+    output = torchrun(2, "-m", "ddp_tutorial", "doctor")
+    assert re.findall(r"(?m)^(\d) +\S+ +\d +\S+ +lo0? \(127.0.0.1\)", output) == ["0", "1"]
+    assert len(re.findall(r"latency [\d.]+ ms, bandwidth [\d.]+ GB/s", output)) == 1

@@ -1,0 +1,77 @@
+"""What the tests of job files share."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import nbformat
+
+from ddp_tutorial.cli import parse_command
+from ddp_tutorial.cluster.command import job_file
+from ddp_tutorial.course.run import execute
+from support import ROOT
+
+AWKWARD = [
+    *("--", "--log", "a", "--max", "3", "--run", "b", "", " two  words ", "no", "y", "1e3", "0o7"),
+    *("it's", '"q"', "$(touch pwned)", "`touch pwned`", "$HOME", "$(HOSTNAME)", "$$", "$$$(RANK)"),
+    *(
+        "${local_rank}",
+        "a\nb\n",
+        "c\r\nd",
+        "\n#SBATCH --nodes=9",
+        "\n---\n",
+        "\\n\\",
+        "~",
+        "*",
+        "%j",
+    ),
+    *("a: b # c", "é\u2028😀", "{x,y}", "\ttab", "null"),
+]
+VARIABLES = {f"V{n}": text for n, text in enumerate(AWKWARD)}
+VARIABLE_FLAGS = [f"--env={name}={text}" for name, text in VARIABLES.items()]
+ECHO = """
+import json, os, sys
+variables = {k: v for k, v in os.environ.items() if k[0] == "V" and k[1:].isdigit()}
+sys.stdout.write("ECHO " + json.dumps([sys.argv[1:], variables]) + "\\n")
+"""
+# Trains slowly until a file called hurry appears, so that a test can act in mid-run.
+SLOWLY = """
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+register_optimizer_step_post_hook(lambda *_: os.path.exists("hurry") or time.sleep(0.3))
+
+if __name__ == "__main__":"""
+
+
+def render(*words):
+    return job_file(parse_command(["job", *map(str, words)]))
+
+
+def echo_job(form, *flags):
+    script = Path("mon écho $$.py")
+    script.write_text(ECHO)
+    return render(form, *flags, *VARIABLE_FLAGS, script, "--", *AWKWARD)
+
+
+def assert_echoed(output, ranks):
+    echoes = [json.loads(text) for text in re.findall("ECHO (.*)", output)]
+    assert echoes == [[AWKWARD, VARIABLES]] * ranks and not Path("pwned").exists()
+
+
+def slow_script_06():
+    source = (ROOT / "scripts/standalone/06_fault_tolerance.py").read_text()
+    Path("slow.py").write_text(source.replace('\nif __name__ == "__main__":', SLOWLY))
+    return "slow.py"
+
+
+def shell(*words, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr + done.stdout
+    return done.stdout
+
+
+def execute_lesson(name):
+    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
+    assert (problem := execute(notebook, Path.cwd())) is None, problem
+    return "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))

@@ -1,0 +1,30 @@
+"""Write the example jobs under scripts/. Run it from the root of the checkout."""
+
+from pathlib import Path
+
+from ddp_tutorial.cli import parse_command
+from ddp_tutorial.cluster.command import job_file
+
+TWO_NODES = "--config scripts/job.yaml"
+EXAMPLES = {
+    "slurm/01_single_gpu.sbatch": "slurm --gpus-per-node 1 --time 10m scripts/01_single_gpu.py",
+    "slurm/04_multi_gpu.sbatch": "slurm --gpus-per-node 2 --time 10m scripts/04_multi_gpu.py",
+    "slurm/05_multi_node.sbatch": f"slurm {TWO_NODES} scripts/05_multi_node.py",
+    "slurm/06_fault_tolerance.sbatch": f"slurm {TWO_NODES} scripts/06_fault_tolerance.py",
+    **{
+        f"kubernetes/{form}.yaml": f"{form} {TWO_NODES} scripts/kubernetes/all_reduce.py"
+        for form in ("k8s-pods", "k8s-job", "pytorchjob", "trainjob")
+    },
+}
+
+
+def examples() -> dict[Path, str]:
+    return {
+        Path("scripts", name): job_file(parse_command(["job", *arguments.split()]))
+        for name, arguments in EXAMPLES.items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in examples().items():
+        path.write_text(text, encoding="utf-8")
