@@ -25,6 +25,7 @@ bench: install
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python benchmarks/launch_speed.py
 	$(BIN)/python benchmarks/stream_speed.py
+	$(BIN)/python benchmarks/train_speed.py
 
 install: .venv/.installed
 

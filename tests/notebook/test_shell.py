@@ -45,3 +45,9 @@ def test_free_ports_are_distinct_and_usable():
     assert len(set(ports)) == 200
     with socket.create_server(("127.0.0.1", ports[0])) as server:
         assert server.getsockname()[1] == ports[0]
+
+
+def test_only_local_ranks_are_sent_to_loopback(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    assert run("sh -c 'echo [$GLOO_SOCKET_IFNAME]'") == "[]"  # sbatch would pass it to the nodes.
+    assert run("""python -c 'import os; print(os.environ["GLOO_SOCKET_IFNAME"])'""").startswith("lo")
