@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-cluster lab lint bench install
+.PHONY: run slides test test-cluster lab lint bench install
 
 run: install  ## Execute the lessons and write them to build/. Some only: make run LESSONS="03 04"
 	$(BIN)/ddp-tutorial run $(LESSONS)
 
+slides: run  ## The decks hold real outputs, so the lessons run first.
+	@echo "The decks are build/*.slides.html. Begin with build/opening.slides.html."
+
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-cluster: install  ## Real Slurm and Kubernetes, in namespaces of their own. Debian, as root.
 	tests/cluster/run.sh $(CLUSTERS)

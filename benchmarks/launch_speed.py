@@ -14,6 +14,7 @@ import timeit
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after a group exists, it can abort a process at exit.
 from torch.nn.parallel import DistributedDataParallel
 
 SPAWN = "torch.multiprocessing.spawn"

@@ -80,7 +80,8 @@ def bare_ddp(name, batch, tuning):
     def batches_of(epoch):
         sampler.set_epoch(epoch)
         if "whole batches" in tuning:
-            return (data[indices] for indices in torch.tensor(list(sampler)).split(batch))
+            parts = torch.tensor(list(sampler)).split(batch)
+            return ((data.tensors[0].index_select(0, part), LABELS[part]) for part in parts)
         return DataLoader(data, batch, sampler=sampler)
 
     return model, timed_epochs(name, wrapped, optimizer, batches_of)

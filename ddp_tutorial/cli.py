@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ddp_tutorial.cluster.command import add_job_arguments, job_file
-from ddp_tutorial.course.lessons import all_lessons, find_lesson, own_course
+from ddp_tutorial.course.lessons import all_lessons, course_notebooks, find_lesson, own_course
 from ddp_tutorial.errors import UsageError
 
 STANDALONE_LESSONS = ("05", "06", "07")
@@ -24,7 +24,7 @@ def init(args: argparse.Namespace) -> bool:
 def run(args: argparse.Namespace) -> bool:
     from ddp_tutorial.course.run import run_lessons
 
-    lessons = [find_lesson(name) for name in args.lessons] or all_lessons()
+    lessons = [find_lesson(name) for name in args.lessons] or course_notebooks()
     return run_lessons(lessons, (own_course() or Path.cwd()) / "build")
 
 

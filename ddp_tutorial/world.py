@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +66,9 @@ def process_group(
     """
     if dist.is_initialized():
         raise UsageError("This process is in a process group already. Enter only one at a time.")
+    # DDP imports this. If a group exists by then, the module keeps it, so its threads outlive
+    # destroy_process_group() and now and then abort the process as it exits.
+    import_module("torch.distributed.nn")
     patience = timedelta(seconds=timeout)
     local_rank = env_number("LOCAL_RANK", 0)
     offer = device_offer(device, local_rank)

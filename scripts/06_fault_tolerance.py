@@ -23,8 +23,9 @@ def train(args: argparse.Namespace, world: World) -> None:
     my_share = len(range(world.rank, global_batch, world.size))
 
     torch.manual_seed(args.seed)
-    model = make_model(args.model, classes=len(train_set.classes)).to(world.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9)
+    model = make_model(args.model, classes=len(train_set.classes))
+    model.to(world.device, memory_format=torch.channels_last)  # Faster convolutions.
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, fused=True)
     # A tenth less in each epoch, whatever total_epochs is, so that a finished run can be extended.
     decay = 0.9 ** (1 / math.ceil(len(train_set) / global_batch))
     fit(

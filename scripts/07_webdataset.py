@@ -43,11 +43,12 @@ def train(args: argparse.Namespace, world: World, scratch: str) -> None:
     world.print(f"Data: {args.shards or args.data}, tested on {args.test_shards or args.data}")
 
     torch.manual_seed(args.seed)
-    model = make_model(args.model, classes=args.classes or classes).to(world.device)
+    model = make_model(args.model, classes=args.classes or classes)
+    model.to(world.device, memory_format=torch.channels_last)  # Faster convolutions.
     fit(
         model,
         stream,
-        torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9),
+        torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, fused=True),
         epochs=args.total_epochs,
         global_batch_size=global_batch,
         seed=args.seed,

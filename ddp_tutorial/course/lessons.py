@@ -33,15 +33,21 @@ def all_lessons() -> list[Path]:
     return lessons_in(own_course() or packaged_course())
 
 
+def course_notebooks() -> list[Path]:
+    """The lessons, with the workshop's notebooks around them in the order of teaching."""
+    workshop = (own_course() or packaged_course()) / "notebooks" / "workshop"
+    opening, *closing = (workshop / f"{n}.ipynb" for n in ("opening", "capstone", "questionnaire"))
+    return [path for path in (opening, *all_lessons(), *closing) if path.is_file()]
+
+
 def find_lesson(name: str) -> Path:
     """A lesson by number or name, or any notebook by its path."""
     if name.endswith(".ipynb") and Path(name).is_file():
         return Path(name).absolute()
-    lessons = all_lessons()
-    for path in lessons:
-        if name.zfill(2) in (path.name[:2], path.stem, path.name):
+    for path in course_notebooks():
+        if name.zfill(2) in (path.name.partition("_")[0], path.stem, path.name):
             return path
-    numbers = ", ".join(path.name[:2] for path in lessons)
+    numbers = ", ".join(path.name[:2] for path in all_lessons())
     raise UsageError(f"There is no lesson {name!r}. Give one of {numbers}, or a notebook's path.")
 
 

@@ -1,49 +1,145 @@
-"""The HTML edition: a page for each executed lesson, and an index."""
+"""The HTML edition: a page and a slide deck for each executed notebook, and an index.
 
-import html
-import re
-from pathlib import Path
-from urllib.parse import quote
-
-import nbformat
-from nbconvert import HTMLExporter
-
-from ddp_tutorial.course.lessons import all_lessons, lesson_title
-
-INDEX = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>ddp-tutorial</title>
-<style>
-:root {{ color-scheme: light dark }}
-body {{ font: 17px/1.8 system-ui, sans-serif; max-width: 42em; margin: 3em auto; padding: 0 1em }}
-ul {{ list-style: none; padding: 0 }}
-</style>
-<h1>DistributedDataParallel, hands on</h1>
-<p>Every output on these pages came from real ranks, on the machine that built them.</p>
-<ul>
-{items}
-</ul></html>
+Every file stands alone and asks the network for nothing. nbconvert's own page and reveal.js
+templates load their scripts from the internet, so only its cells are used.
 """
-NAVIGATION = '<nav style="margin: 0 1em 1em"><a href="index.html">All lessons</a></nav>'
+
+import copy
+import html
+import os
+import re
+from functools import cache
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from nbconvert import HTMLExporter
+from nbformat import NotebookNode
+from nbformat.v4 import new_markdown_cell, new_notebook
+from pygments.formatters import HtmlFormatter
+from traitlets.config import Config
+
+from ddp_tutorial.course.lessons import course_notebooks, lesson_title
+
+WEB = Path(__file__).with_name("web")
+LINKED_KINDS = {".md": None, ".py": "python", ".yaml": "yaml", ".sbatch": "bash"}
+OUTPUT_LINES_ON_A_SLIDE = 14
 
 
-def write_page(notebook: nbformat.NotebookNode, source: Path, build: Path) -> None:
-    # The pages need no script, so they ask the network for none.
-    exporter = HTMLExporter(mathjax_url="", require_js_url="", exclude_anchor_links=True)
-    page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": source.stem}})
-    page = re.sub(r'href="(\d\d_\w+)\.ipynb', r'href="\1.html', page)
-    page = page.replace('href="solutions/', 'href="../notebooks/solutions/')
-    page = re.sub(r"(<body[^>]*>)", rf"\1{NAVIGATION}", page, count=1)
-    (build / f"{source.stem}.html").write_text(page, encoding="utf-8")
+@cache
+def exporter() -> HTMLExporter:
+    hiding = {"TagRemovePreprocessor": {"remove_input_tags": {"hide-input"}}}
+    return HTMLExporter(Config(hiding), template_name="basic", exclude_anchor_links=True)
 
 
-def write_index(build: Path) -> Path:
-    index = build / "index.html"
-    titles = {path.stem: lesson_title(path) for path in all_lessons()}
-    items = [
-        f'<li><a href="{quote(page.name)}">{html.escape(titles.get(page.stem, page.stem))}</a></li>'
-        for page in sorted(build.glob("*.html"))
-        if page != index
-    ]
-    index.write_text(INDEX.format(items="\n".join(items)), encoding="utf-8")
-    return index
+def cells_as_html(cells: list[NotebookNode]) -> str:
+    return exporter().from_notebook_node(new_notebook(cells=cells))[0]
+
+
+def document(title: str, body: str) -> str:
+    light, dark = (
+        "\n".join(HtmlFormatter(style=name).get_token_style_defs(".highlight"))
+        for name in ("default", "github-dark")
+    )
+    style = (WEB / "style.css").read_text()
+    style += f"@media not (prefers-color-scheme: dark) {{{light}}}"
+    style += f"@media (prefers-color-scheme: dark) {{{dark}}}"
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width">\n'
+        f"<title>{html.escape(title)}</title>\n<style>{style}</style>\n{body}</html>\n"
+    )
+
+
+def link(target: str, text: str) -> str:
+    return f'<a href="{quote(target)}">{html.escape(text)}</a>'
+
+
+class Edition:
+    def __init__(self, build: Path) -> None:
+        self.build = build
+        self.linked: set[Path] = set()
+
+    def write(self, name: str, title: str, body: str) -> Path:
+        (self.build / name).write_text(document(title, body), encoding="utf-8")
+        return self.build / name
+
+    def add_notebook(self, notebook: NotebookNode, source: Path) -> None:
+        title, deck = lesson_title(source), f"{source.stem}.slides.html"
+        body = self.relink(cells_as_html(notebook.cells), source)
+        menu = f"<nav>{link('index.html', 'All lessons')}{link(deck, 'Slides')}</nav>"
+        self.write(f"{source.stem}.html", title, f"<main>{menu}{body}</main>")
+        slides = [
+            f'<section class="slide"><div class="content">{cells_as_html(cells)}</div>'
+            f'<span class="number">{number}</span></section>'
+            for number, cells in enumerate(split_into_slides(notebook), start=1)
+        ]
+        script = f"<script>{(WEB / 'slides.js').read_text()}</script>"
+        self.write(
+            deck, title, f'<div class="deck">{self.relink("".join(slides), source)}</div>{script}'
+        )
+
+    def relink(self, body: str, source: Path) -> str:
+        """Point links at pages of the edition, and add a page for each doc or solution."""
+
+        def replace(match: re.Match) -> str:
+            target = Path(os.path.normpath(source.parent / unquote(match[1])))
+            if target.suffix == ".ipynb":
+                return f'href="{quote(target.stem)}.html'
+            is_course_file = {"docs", "notebooks", "scripts"} & set(target.parts[-3:-1])
+            if is_course_file and target.suffix in LINKED_KINDS and target.is_file():
+                return f'href="{quote(self.add_file(target))}'
+            return match[0]
+
+        return re.sub(r'href="([^":#]+)(?=["#])', replace, body)
+
+    def add_file(self, path: Path) -> str:
+        name = f"{path.parent.name}-{path.stem}.html"
+        if path not in self.linked:
+            self.linked.add(path)
+            text = path.read_text(encoding="utf-8")
+            if language := LINKED_KINDS[path.suffix]:
+                text = f"``````{language}\n{text}\n``````"
+            body = self.relink(cells_as_html([new_markdown_cell(text)]), path)
+            self.write(
+                name,
+                path.name,
+                f"<main><nav>{link('index.html', 'All lessons')}</nav>{body}</main>",
+            )
+        return name
+
+    def add_index(self) -> Path:
+        titles = {path.stem: lesson_title(path) for path in course_notebooks()}
+        built = [
+            deck.name.removesuffix(".slides.html") for deck in self.build.glob("*.slides.html")
+        ]
+        rows = [
+            f"<tr><td>{link(f'{stem}.html', titles.get(stem, stem))}</td>"
+            f"<td>{link(f'{stem}.slides.html', 'slides')}</td></tr>"
+            for stem in dict.fromkeys([*titles, *sorted(built)])
+            if stem in built
+        ]
+        return self.write(
+            "index.html",
+            "ddp-tutorial",
+            "<main><h1>DistributedDataParallel, hands on</h1>"
+            "<p>Every output on these pages came from real ranks, on the machine that built them. "
+            f"In the slides, use the arrow keys.</p><table>{''.join(rows)}</table></main>",
+        )
+
+
+def split_into_slides(notebook: NotebookNode) -> list[list[NotebookNode]]:
+    """By Jupyter's slide metadata. A cell with none starts a slide."""
+    slides: list[list[NotebookNode]] = []
+    for cell in copy.deepcopy(notebook.cells):
+        kind = cell.metadata.get("slideshow", {}).get("slide_type", "slide")
+        if kind in ("skip", "notes"):
+            continue
+        for output in cell.get("outputs", []):
+            lines = output.get("text", "").splitlines()
+            if len(lines) > OUTPUT_LINES_ON_A_SLIDE:
+                shown = lines[: OUTPUT_LINES_ON_A_SLIDE - 1]
+                output.text = "\n".join([*shown, f"... and {len(lines) - len(shown)} more lines"])
+        if kind in ("slide", "subslide") or not slides:
+            slides.append([])
+        slides[-1].append(cell)
+    return slides

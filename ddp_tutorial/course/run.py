@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
 from ddp_tutorial.course.lessons import own_course, packaged_course, read_cells, read_notebook_text
-from ddp_tutorial.course.pages import write_index, write_page
+from ddp_tutorial.course.pages import Edition
 from ddp_tutorial.errors import UsageError
 
 CELL_LIMIT = 1200  # Seconds. Longer than launch's own limit, whose report says more.
@@ -73,20 +73,20 @@ def run_lessons(lessons: list[Path], build: Path) -> bool:
         tempfile.TemporaryFile(dir=build).close()
     except OSError as error:
         raise UsageError(f"Cannot write in {build}: {error.strerror}. Work elsewhere.") from None
-    failed = []
+    edition, failed = Edition(build), []
     for number, (path, notebook) in enumerate(zip(lessons, notebooks), start=1):
         name, start = f"[{number}/{len(lessons)}] {path.stem}", time.monotonic()
         print(name, end="" if sys.stdout.isatty() else " ...\n", flush=True)
         # A lesson writes under its folder, and an installed folder is not the learner's.
         is_installed = own_course() is None and packaged_course() in path.parents
         problem = execute(notebook, Path.cwd() if is_installed else path.parent, name)
-        write_page(notebook, path, build)
+        edition.add_notebook(notebook, path)
         outcome = f"{'FAILED after' if problem else 'passed in'} {time.monotonic() - start:.0f} s"
         print("\r\x1b[K" * sys.stdout.isatty() + f"{name} {outcome}", flush=True)
         if problem:
             failed.append(path.stem)
             print(problem, file=sys.stderr)
-    print(f"{len(lessons) - len(failed)} of {len(lessons)} ran. Read {write_index(build)}")
+    print(f"{len(lessons) - len(failed)} of {len(lessons)} ran. Read {edition.add_index()}")
     if failed:
         print(f"Failed: {', '.join(failed)}. `ddp-tutorial doctor` may say why.", file=sys.stderr)
     return not failed

@@ -24,7 +24,8 @@ class Share(NamedTuple):
     weight: float  # 1 / (samples in the global batch), or 0 for a stand-in that must not count.
 
     def pinned(self) -> "Share":
-        return Share(self.inputs.pin_memory(), self.labels.pin_memory(), self.weight)
+        inputs, labels = (t.pin_memory() if t.is_cpu else t for t in (self.inputs, self.labels))
+        return Share(inputs, labels, self.weight)
 
 
 class Batches(ABC):

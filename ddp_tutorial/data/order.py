@@ -53,9 +53,11 @@ class IndexedBatches(Batches):
     def fetch(self, indices: torch.Tensor, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
         # Index a whole batch at once. A subclass may transform samples, so match types exactly.
         if type(self.dataset) is Images:
-            return self.dataset.pixels[indices] / 255, self.dataset.labels[indices]
+            return self.dataset.pixels.index_select(0, indices) / 255, self.dataset.labels[indices]
         if type(self.dataset) is TensorDataset and len(self.dataset.tensors) == 2:
-            return self.dataset.tensors[0][indices], self.dataset.tensors[1][indices]
+            inputs, labels = self.dataset.tensors
+            indices = indices.to(inputs.device)
+            return inputs.index_select(0, indices), labels[indices.to(labels.device)]
         samples = []
         with borrowed_generators():
             for index in indices.tolist():

@@ -37,6 +37,7 @@ def run(
     timeout: float = 600,
     fails: bool = False,
     only: str = "",
+    echo: bool = True,
 ) -> str:
     """Run the commands side by side, showing each and its output, and return all the output.
 
@@ -44,7 +45,7 @@ def run(
     With `only`, a regular expression, the other lines of output are not shown.
     """
     labels = labels or ([f"node {n}" for n in range(len(commands))] if commands[1:] else [""])
-    with Job(only=only) as job:
+    with Job(only=only, echo=echo) as job:
         for command, label in zip(commands, labels, strict=True):
             job.start(command, label)
         job.finish(timeout, fails=fails)
@@ -57,8 +58,8 @@ class Job:
     A command is split into words as a shell would, and may begin with NAME=value. No shell runs.
     """
 
-    def __init__(self, *, only: str = "") -> None:
-        self.only = only
+    def __init__(self, *, only: str = "", echo: bool = True) -> None:
+        self.only, self.echo = only, echo
         self.stopped: list[subprocess.Popen] = []
         self.token = uuid.uuid4().hex
         self.events = Events()
@@ -87,7 +88,8 @@ class Job:
         return "\n".join(self.lines)
 
     def start(self, command: str, label: str = "") -> subprocess.Popen:
-        print_labelled(label, f"$ {command}")
+        if self.echo:
+            print_labelled(label, f"$ {command}")
         words, variables = split_command(command)
         inherited = {k: v for k, v in os.environ.items() if not INHERITED_JOB.fullmatch(k)}
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, usable_cores() // 4))}
@@ -164,7 +166,9 @@ class Job:
             raise self.error("the command should have failed, but it succeeded.")
 
     def error(self, message: str) -> CommandError:
-        return CommandError("\n".join([message, "Its last lines:", *self.lines[-40:]]))
+        # A rank's own error is buried above torchrun's long report of it.
+        errors = [line for line in self.lines[:-25] if re.search(r"\b(\w*Error|error): ", line)]
+        return CommandError("\n".join([message, *errors[:4], "Its last lines:", *self.lines[-25:]]))
 
 
 def split_command(command: str) -> tuple[list[str], dict[str, str]]:

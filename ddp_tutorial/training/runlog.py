@@ -53,7 +53,7 @@ class RunLog:
         """Add up and record the pending losses. True, on every rank, if any wants to stop."""
         size = rank_and_size()[1]
         news = [wants_to_stop, (time.monotonic() - self.last_meeting) / size]
-        losses = torch.stack([loss for _, loss in self.pending]).double()
+        losses = torch.stack([loss for _, loss in self.pending]).double() / size
         totals = torch.cat([torch.tensor(news, dtype=torch.float64, device=self.device), losses])
         if size > 1:
             dist.all_reduce(totals)

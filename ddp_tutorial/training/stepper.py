@@ -39,6 +39,7 @@ class Stepper:
         self.size, self.device = rank_and_size()[1], next(model.parameters()).device
         self.dtype = PRECISIONS[precision]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.parameters = list(model.parameters())
         self.model: Any = model
         if self.size > 1:
             self.model = DistributedDataParallel(
@@ -46,13 +47,13 @@ class Stepper:
             )
 
     def step(self, share: Share) -> torch.Tensor:
-        """Returns this rank's part of the global batch's mean loss."""
+        """Returns a loss whose mean over the ranks is the mean over the global batch."""
         loss = self.backward(share)
         if self.clip_norm:
             self.scaler.unscale_(
                 self.optimizer
             )  # The limit is for true gradients, not scaled ones.
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm)
+            nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.scheduler is not None:
@@ -60,7 +61,8 @@ class Stepper:
         return loss
 
     def backward(self, share: Share) -> torch.Tensor:
-        self.model.zero_grad()
+        for parameter in self.parameters:  # zero_grad(), without its walk through the modules.
+            parameter.grad = None
         inputs = share.inputs.to(self.device, non_blocking=True)
         labels = share.labels.to(self.device, non_blocking=True)
         count = min(self.accumulation_steps, len(labels))
@@ -74,10 +76,11 @@ class Stepper:
     def backward_piece(self, inputs: torch.Tensor, labels: torch.Tensor, weight: float) -> Any:
         with torch.autocast(self.device.type, self.dtype) if self.dtype else nullcontext():
             losses = one_loss_a_sample(self.loss_fn(self.model(inputs), labels), len(labels))
+        total = losses.sum() if losses.element_size() > 2 else losses.sum(dtype=torch.float32)
         # DDP averages over ranks, but we want the average over samples.
-        loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-        self.scaler.scale(loss * (weight * self.size)).backward()
-        return loss.detach() * weight
+        loss = total * (weight * self.size)
+        self.scaler.scale(loss).backward()
+        return loss.detach()
 
     def rehearse(self, share: Share) -> None:
         """A backward pass that leaves no trace, for the start of a resumed run.

@@ -25,6 +25,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
 
@@ -127,6 +128,9 @@ def process_group(
     """
     if dist.is_initialized():
         raise UsageError("This process is in a process group already. Enter only one at a time.")
+    # DDP imports this. If a group exists by then, the module keeps it, so its threads outlive
+    # destroy_process_group() and now and then abort the process as it exits.
+    import_module("torch.distributed.nn")
     patience = timedelta(seconds=timeout)
     local_rank = env_number("LOCAL_RANK", 0)
     offer = device_offer(device, local_rank)

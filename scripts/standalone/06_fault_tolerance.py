@@ -32,6 +32,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
@@ -142,6 +143,9 @@ def process_group(
     """
     if dist.is_initialized():
         raise UsageError("This process is in a process group already. Enter only one at a time.")
+    # DDP imports this. If a group exists by then, the module keeps it, so its threads outlive
+    # destroy_process_group() and now and then abort the process as it exits.
+    import_module("torch.distributed.nn")
     patience = timedelta(seconds=timeout)
     local_rank = env_number("LOCAL_RANK", 0)
     offer = device_offer(device, local_rank)
@@ -306,7 +310,8 @@ class Share(NamedTuple):
     weight: float  # 1 / (samples in the global batch), or 0 for a stand-in that must not count.
 
     def pinned(self) -> "Share":
-        return Share(self.inputs.pin_memory(), self.labels.pin_memory(), self.weight)
+        inputs, labels = (t.pin_memory() if t.is_cpu else t for t in (self.inputs, self.labels))
+        return Share(inputs, labels, self.weight)
 
 
 class Batches(ABC):
@@ -581,9 +586,11 @@ class IndexedBatches(Batches):
     def fetch(self, indices: torch.Tensor, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
         # Index a whole batch at once. A subclass may transform samples, so match types exactly.
         if type(self.dataset) is Images:
-            return self.dataset.pixels[indices] / 255, self.dataset.labels[indices]
+            return self.dataset.pixels.index_select(0, indices) / 255, self.dataset.labels[indices]
         if type(self.dataset) is TensorDataset and len(self.dataset.tensors) == 2:
-            return self.dataset.tensors[0][indices], self.dataset.tensors[1][indices]
+            inputs, labels = self.dataset.tensors
+            indices = indices.to(inputs.device)
+            return inputs.index_select(0, indices), labels[indices.to(labels.device)]
         samples = []
         with borrowed_generators():
             for index in indices.tolist():
@@ -954,7 +961,7 @@ class RunLog:
         """Add up and record the pending losses. True, on every rank, if any wants to stop."""
         size = rank_and_size()[1]
         news = [wants_to_stop, (time.monotonic() - self.last_meeting) / size]
-        losses = torch.stack([loss for _, loss in self.pending]).double()
+        losses = torch.stack([loss for _, loss in self.pending]).double() / size
         totals = torch.cat([torch.tensor(news, dtype=torch.float64, device=self.device), losses])
         if size > 1:
             dist.all_reduce(totals)
@@ -1227,6 +1234,7 @@ class Stepper:
         self.size, self.device = rank_and_size()[1], next(model.parameters()).device
         self.dtype = PRECISIONS[precision]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.parameters = list(model.parameters())
         self.model: Any = model
         if self.size > 1:
             self.model = DistributedDataParallel(
@@ -1234,13 +1242,13 @@ class Stepper:
             )
 
     def step(self, share: Share) -> torch.Tensor:
-        """Returns this rank's part of the global batch's mean loss."""
+        """Returns a loss whose mean over the ranks is the mean over the global batch."""
         loss = self.backward(share)
         if self.clip_norm:
             self.scaler.unscale_(
                 self.optimizer
             )  # The limit is for true gradients, not scaled ones.
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm)
+            nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.scheduler is not None:
@@ -1248,7 +1256,8 @@ class Stepper:
         return loss
 
     def backward(self, share: Share) -> torch.Tensor:
-        self.model.zero_grad()
+        for parameter in self.parameters:  # zero_grad(), without its walk through the modules.
+            parameter.grad = None
         inputs = share.inputs.to(self.device, non_blocking=True)
         labels = share.labels.to(self.device, non_blocking=True)
         count = min(self.accumulation_steps, len(labels))
@@ -1262,10 +1271,11 @@ class Stepper:
     def backward_piece(self, inputs: torch.Tensor, labels: torch.Tensor, weight: float) -> Any:
         with torch.autocast(self.device.type, self.dtype) if self.dtype else nullcontext():
             losses = one_loss_a_sample(self.loss_fn(self.model(inputs), labels), len(labels))
+        total = losses.sum() if losses.element_size() > 2 else losses.sum(dtype=torch.float32)
         # DDP averages over ranks, but we want the average over samples.
-        loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-        self.scaler.scale(loss * (weight * self.size)).backward()
-        return loss.detach() * weight
+        loss = total * (weight * self.size)
+        self.scaler.scale(loss).backward()
+        return loss.detach()
 
     def rehearse(self, share: Share) -> None:
         """A backward pass that leaves no trace, for the start of a resumed run.
@@ -1478,8 +1488,9 @@ def train(args: argparse.Namespace, world: World) -> None:
     my_share = len(range(world.rank, global_batch, world.size))
 
     torch.manual_seed(args.seed)
-    model = make_model(args.model, classes=len(train_set.classes)).to(world.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9)
+    model = make_model(args.model, classes=len(train_set.classes))
+    model.to(world.device, memory_format=torch.channels_last)  # Faster convolutions.
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, fused=True)
     # A tenth less in each epoch, whatever total_epochs is, so that a finished run can be extended.
     decay = 0.9 ** (1 / math.ceil(len(train_set) / global_batch))
     fit(

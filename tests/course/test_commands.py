@@ -92,18 +92,28 @@ def test_a_script_imports_no_classroom_tools():
     assert run(words("python", "-c", code)) == "set()"
 
 
-def test_the_wheel_works_away_from_the_checkout(tmp_path):
+def test_four_learners_at_once_on_one_read_only_install_of_the_wheel(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "install", "--no-deps", "--target", "site", ROOT], check=True)
-    assert not [path for path in Path("site").rglob("*") if path.name == "runs"]
-    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    options = ["--no-deps", "--no-build-isolation", "--target", "site"]
+    subprocess.run([*pip, "install", *options, ROOT], check=True)
+    installed = {path: path.stat().st_mtime_ns for path in Path("site").rglob("*")}
+    assert not [path for path in installed if path.name == "runs"]
+    site = tmp_path / "site"
+    shield = ""
+    if sys.platform == "linux" and os.geteuid() == 0:  # Permissions would not stop root.
+        shield = words(
+            "unshare", "--mount", "sh", "-ec", 'mount --bind -o ro "$0" "$0"; exec "$@"', site
+        )
 
-    def installed(*args, folder="."):
-        command = [sys.executable, *args]
-        return subprocess.check_output(command, cwd=folder, env=variables, text=True)
+    def learner(folder):
+        tool = words(sys.executable, site / "bin/ddp-tutorial")
+        script = f"{tool} init {words(folder)} && cd {words(folder)} && {tool} run 04"
+        return f"PYTHONPATH={words(site)} {shield} {words('sh', '-c', script)}"
 
-    where = installed("-c", "from ddp_tutorial.course.lessons import *; print(packaged_course())")
-    assert where.strip() == str(tmp_path / "site/ddp_tutorial/_course")
-    installed("site/bin/ddp-tutorial", "init", "mon cours é")
-    assert "1 of 1 ran" in installed("../site/bin/ddp-tutorial", "run", "04", folder="mon cours é")
-    assert "Test accuracy" in Path("mon cours é/build/04_multi_gpu.html").read_text()
+    where = "from ddp_tutorial.course.lessons import *; print(packaged_course())"
+    assert run(f"PYTHONPATH={words(site)} {words('python', '-c', where)}").startswith(str(site))
+    folders = [f"cours é {number}" for number in range(4)]
+    assert run(*map(learner, folders)).count("1 of 1 ran") == 4
+    for folder in folders:
+        assert "Test accuracy: 0." in Path(folder, "build/04_multi_gpu.html").read_text()
+    assert {path: path.stat().st_mtime_ns for path in Path("site").rglob("*")} == installed

@@ -1,19 +1,45 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
 
 from ddp_tutorial.course.lessons import lessons_in
+from ddp_tutorial.course.pages import Edition
 from support import ROOT
+from support.browser import browser_page
 
-LESSONS = lessons_in(ROOT)
+WORKSHOP = ("opening", "capstone", "questionnaire")
+LESSONS = [*lessons_in(ROOT), *(ROOT / f"notebooks/workshop/{name}.ipynb" for name in WORKSHOP)]
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
+
+SLIDE_BOXES = """[...document.querySelectorAll(".content")].map(content => {
+    const [inner, outer] = [content, content.parentNode].map(e => e.getBoundingClientRect());
+    const fits = inner.bottom <= outer.bottom && inner.right <= outer.right && inner.left >= 0;
+    return {fits: fits && content.scrollWidth <= content.offsetWidth + 1,
+            scale: inner.width / content.offsetWidth, text: content.innerText.slice(0, 60)};
+})"""
 
 
 def git(*args):
     return subprocess.run(["git", *args], check=True, capture_output=True, text=True).stdout
+
+
+def assert_fit_to_show(build, stem):
+    """In a real browser with no network: whole links, and slides that fit at a readable size."""
+    pages = {path.name for path in build.iterdir()} | {f"{p.stem}.html" for p in LESSONS}
+    for path in build.iterdir():
+        links = re.findall(r'<a href="([^":#]+)["#]', path.read_text())
+        assert set(links) <= pages | {"index.html"}, path
+    with browser_page() as (page, outside_requests):
+        page.goto((build / f"{stem}.slides.html").absolute().as_uri())
+        for box in page.evaluate(SLIDE_BOXES):
+            assert box["fits"] and box["scale"] > 0.5, box
+        page.goto((build / f"{stem}.html").absolute().as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert not outside_requests
 
 
 @each_lesson
@@ -24,16 +50,24 @@ def test_it_executes_alone_and_leaves_git_clean(lesson, cli):
     before = git("status", "--porcelain")
     command = ["-m", "jupyter", "nbconvert", "--to", "notebook", "--execute"]
     done = subprocess.run(
-        [sys.executable, *command, f"notebooks/{lesson.name}"], capture_output=True, text=True
+        [sys.executable, *command, lesson.relative_to(ROOT)], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-6000:]
     assert git("status", "--porcelain") == before
-    executed = nbformat.read(f"notebooks/{lesson.stem}.nbconvert.ipynb", as_version=4)
+    executed = nbformat.read(lesson.relative_to(ROOT).with_suffix(".nbconvert.ipynb"), as_version=4)
     outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
     for output in outputs:
         if "image/png" in output.get("data", {}):
             assert output.metadata["image/png"]["alt"]
+    texts = [output.get("data", {}).get("text/plain", output.get("text", "")) for output in outputs]
+    assert not [text for text in texts if re.search(r"\w+Warning|\[[WE]\d{4} ", text)]
+    exercises = sum("exercise" in cell.metadata.get("tags", []) for cell in executed.cells)
+    assert sum("Not yet" in text for text in texts) == exercises + (lesson.stem == "capstone")
+    assert 2 <= exercises <= 3 or not "01" <= lesson.name < "99"
+    Path("build").mkdir()
+    Edition(Path("build")).add_notebook(executed, lesson)
+    assert_fit_to_show(Path("build"), lesson.stem)
 
 
 @each_lesson
@@ -42,6 +76,7 @@ def test_it_is_stored_without_outputs_and_its_links_lead_somewhere(lesson):
     nbformat.validate(notebook)
     for cell in notebook.cells:
         assert not cell.get("outputs") and not cell.get("execution_count")
+        assert cell.metadata.slideshow.slide_type
         if cell.cell_type == "markdown":
             for target in re.findall(r"\]\((?!https?:)([^)#]+)", cell.source):
                 assert (lesson.parent / target).exists()

@@ -50,4 +50,6 @@ def test_free_ports_are_distinct_and_usable():
 def test_only_local_ranks_are_sent_to_loopback(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     assert run("sh -c 'echo [$GLOO_SOCKET_IFNAME]'") == "[]"  # sbatch would pass it to the nodes.
-    assert run("""python -c 'import os; print(os.environ["GLOO_SOCKET_IFNAME"])'""").startswith("lo")
+    assert run("""python -c 'import os; print(os.environ["GLOO_SOCKET_IFNAME"])'""").startswith(
+        "lo"
+    )

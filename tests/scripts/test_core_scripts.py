@@ -82,6 +82,16 @@ def test_01_refuses_two_ranks_in_one_line():
     assert re.fullmatch("error: This script trains in one process.*", output)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_gloo_thread_is_left_to_abort_the_exit():
+    code = (
+        "import glob, runpy, sys; runpy.run_path(sys.argv[1])['main'](['1', '--device', 'cpu']);"
+        "print([open(name).read() for name in glob.glob('/proc/self/task/*/comm')])"
+    )
+    threads = run(words("python", "-c", code, SCRIPTS / "04_multi_gpu.py")).splitlines()[-1]
+    assert "python" in threads and "gloo" not in threads
+
+
 def environment_with_only(folder, *packages):
     """A virtual environment that links to these packages and their requirements, and no other."""
     venv.create(folder, symlinks=True)

@@ -1,19 +1,17 @@
-"""Exercises that check themselves. Each lesson's judges are in a module named after it."""
+"""Exercises that check themselves. The judges are in one module for each part of the course."""
 
-import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ddp_tutorial.errors import UsageError
+from ddp_tutorial.notebook.exercises import capstone, clusters, core, mastery, real_jobs
+from ddp_tutorial.notebook.exercises.judging import JUDGES, NotYet, Wrong
 from ddp_tutorial.notebook.reports import HangError, RankError
 
-LESSON_OF = {"average_gradients": "lesson03"}
+__all__ = ["check"]
+PARTS = (core, real_jobs, clusters, mastery, capstone)  # Importing one registers its judges.
 MARKS = {"passed": "✅ Passed.", "not yet": "⏳ Not yet.", "wrong": "❌ Not quite."}
-
-
-class Wrong(Exception):
-    """Raised by a judge, with what the learner's result means."""
+FILL_IT_IN = "Fill in the cell above, run it, and run this one again."
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,19 +25,19 @@ class Verdict:
 
 def check(exercise: str, answer: Any) -> Verdict:
     """Judge an answer on real ranks. Whatever the answer does, the notebook carries on."""
-    if exercise not in LESSON_OF:
-        raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(LESSON_OF)}.")
-    judges = importlib.import_module(f"{__name__}.{LESSON_OF[exercise]}")
-    judge: Callable[[Any], str] = getattr(judges, exercise)
+    if exercise not in JUDGES:
+        raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(JUDGES)}.")
+    if answer is None:
+        return Verdict("not yet", FILL_IT_IN)
     try:
-        return Verdict("passed", judge(answer))
-    except Wrong as wrong:
+        return Verdict("passed", JUDGES[exercise](answer))
+    except NotYet as untouched:
+        return Verdict("not yet", str(untouched))
+    except (Wrong, UsageError) as wrong:
         return Verdict("wrong", str(wrong))
-    except UsageError as error:
-        return Verdict("wrong", str(error))
     except HangError as hang:
-        return Verdict("wrong", f"Every rank must make the same collective calls, but {hang}")
+        return Verdict("wrong", f"Your code never finished, so it was cut off: {hang}")
     except RankError as error:
         if error.summary.startswith("NotImplementedError"):
-            return Verdict("not yet", "Fill in the cell above, run it, and run this one again.")
-        return Verdict("wrong", f"Your code did not finish: {error}")
+            return Verdict("not yet", FILL_IT_IN)
+        return Verdict("wrong", f"Your code failed: {error}")

@@ -1,0 +1,9 @@
+import torch
+import torch.distributed as dist
+
+
+def global_mean(values):
+    total, count = values.sum(), torch.tensor(len(values))
+    dist.all_reduce(total)
+    dist.all_reduce(count)
+    return total / count

@@ -1,0 +1,5 @@
+def local_rank_anywhere(env):
+    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"):
+        if name in env:
+            return int(env[name])
+    return 0

@@ -1,0 +1,2 @@
+def master_address(job, service):
+    return f"{job}-0.{service}"

@@ -1,0 +1,1 @@
+node_rank_flag = "--node-rank=$(JOB_COMPLETION_INDEX)"
