@@ -126,6 +126,33 @@ def with_fit(name, batch):
     return model, ends
 
 
+def price_of_guarantees(name, copies, pairs=15):
+    """`fit`'s speed over the tuned bare loop's, epoch by epoch.
+
+    The gap is smaller than the noise between launches, so the two take turns in the same processes.
+    """
+    images, labels = PIXELS.repeat(copies, 1, 1, 1) / 255, LABELS.repeat(copies)
+    (model, optimizer), (bare, bare_optimizer) = start(name, TUNING), start(name, TUNING)
+    dist.init_process_group("gloo")
+    bare = DistributedDataParallel(bare, gradient_as_bucket_view=True)
+    ratios, began = [], time.perf_counter()
+
+    def bare_epoch(*_):
+        nonlocal began
+        middle = time.perf_counter()
+        for part in torch.randperm(len(labels))[dist.get_rank() :: 2].split(32):
+            bare_optimizer.zero_grad()
+            nn.functional.cross_entropy(bare(images.index_select(0, part)), labels[part]).backward()
+            bare_optimizer.step()
+        ratios.append((time.perf_counter() - middle) / (middle - began))
+        began = time.perf_counter()
+
+    with tempfile.TemporaryDirectory() as out:
+        options = {"epochs": 1 + pairs, "global_batch_size": 64, "out": out, "on_epoch": bare_epoch}
+        fit(model, TensorDataset(images, labels), optimizer, **options)
+    return ratios[1:]
+
+
 CONTENDERS = {
     "tutorial recipe": partial(bare_ddp, tuning=()),
     **{f"+ {last}": partial(bare_ddp, tuning=TUNING[: n + 1]) for n, last in enumerate(TUNING)},
@@ -176,6 +203,12 @@ def main(rounds):
     gain = statistics.median(scaling[2]) / statistics.median(scaling[1])
     print(f"\nThe CNN at batch 128 a rank: {summary(scaling[1])} on one rank, ", end="")
     print(f"{summary(scaling[2])} on two, {gain:.2f}×.")
+    for name, copies in (("mlp", 4), ("cnn", 1)):
+        ratios = launch(price_of_guarantees, name, copies)[0]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(
+            f"`fit` over the tuned bare loop, {name}: {statistics.median(ratios):.2f} ({spread})."
+        )
 
 
 if __name__ == "__main__":

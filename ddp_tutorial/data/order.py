@@ -43,12 +43,12 @@ class IndexedBatches(Batches):
         generator = torch.Generator().manual_seed(self.seed + epoch)
         order = torch.randperm(len(self.dataset), generator=generator)
         for step in steps:
-            everyone = order[step * self.global_batch_size : (step + 1) * self.global_batch_size]
-            mine = everyone[self.rank :: self.size]
-            if len(mine):
-                yield Share(*self.fetch(mine, epoch), 1 / len(everyone))
+            start, samples = step * self.global_batch_size, self.samples_in_step(step)
+            if self.rank < samples:
+                mine = order[start + self.rank : start + samples : self.size]
+                yield Share(*self.fetch(mine, epoch), 1 / samples)
             else:  # With no sample, this rank must still run backward() to join the all-reduce.
-                yield Share(*self.fetch(everyone[:1], epoch), 0.0)
+                yield Share(*self.fetch(order[start : start + 1], epoch), 0.0)
 
     def fetch(self, indices: torch.Tensor, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
         # Index a whole batch at once. A subclass may transform samples, so match types exactly.
@@ -56,8 +56,9 @@ class IndexedBatches(Batches):
             return self.dataset.pixels.index_select(0, indices) / 255, self.dataset.labels[indices]
         if type(self.dataset) is TensorDataset and len(self.dataset.tensors) == 2:
             inputs, labels = self.dataset.tensors
-            indices = indices.to(inputs.device)
-            return inputs.index_select(0, indices), labels[indices.to(labels.device)]
+            return inputs.index_select(0, indices) if inputs.is_cpu else inputs[indices], labels[
+                indices
+            ]
         samples = []
         with borrowed_generators():
             for index in indices.tolist():

@@ -76,7 +76,7 @@ def fit(
                     loss = stepper.step(share)
                     samples = batches.samples_in_step(run.step % steps)
                     run.step += 1
-                    log.add(loss, step=run.step, epoch=epoch, lr=lr, samples=samples)
+                    log.add(loss, share.weight, step=run.step, epoch=epoch, lr=lr, samples=samples)
                     bar.update()
 
                     epoch_ends = run.step % steps == 0

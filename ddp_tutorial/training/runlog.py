@@ -16,7 +16,7 @@ from ddp_tutorial.world import rank_and_size
 
 LOG_FORMAT = 1
 SECONDS_BETWEEN_MEETINGS = 0.25
-MOST_STEPS_BETWEEN_MEETINGS = 50
+MOST_STEPS_BETWEEN_MEETINGS = 100
 
 
 class RunLog:
@@ -30,7 +30,7 @@ class RunLog:
         self.device = device
         self.records: list[dict[str, Any]] = []
         self.lines: list[str] = []
-        self.pending: list[tuple[dict[str, Any], torch.Tensor]] = []
+        self.pending: list[tuple[dict[str, Any], torch.Tensor, float]] = []
         self.path: Path | None = None
         self.interval, self.last_meeting = 1, time.monotonic()
 
@@ -42,8 +42,8 @@ class RunLog:
             with atomic_write(path) as file:
                 file.write(text.encode())
 
-    def add(self, loss: torch.Tensor, **fields: Any) -> None:
-        self.pending.append(({"format": LOG_FORMAT, **fields}, loss))
+    def add(self, loss_sum: torch.Tensor, weight: float, **fields: Any) -> None:
+        self.pending.append(({"format": LOG_FORMAT, **fields}, loss_sum, weight))
 
     @property
     def meeting_due(self) -> bool:
@@ -53,16 +53,15 @@ class RunLog:
         """Add up and record the pending losses. True, on every rank, if any wants to stop."""
         size = rank_and_size()[1]
         news = [wants_to_stop, (time.monotonic() - self.last_meeting) / size]
-        losses = torch.stack([loss for _, loss in self.pending]).double() / size
-        totals = torch.cat([torch.tensor(news, dtype=torch.float64, device=self.device), losses])
+        fields, loss_sums, weights = zip(*self.pending)
+        totals = torch.tensor([*news, *weights], dtype=torch.float64, device=self.device)
+        totals[2:] *= torch.stack(loss_sums)
         if size > 1:
             dist.all_reduce(totals)
         stoppers, seconds, *sums = totals.tolist()
         affordable = int(SECONDS_BETWEEN_MEETINGS * len(sums) / max(seconds, 1e-9))
         self.interval = max(1, min(affordable, 2 * self.interval, MOST_STEPS_BETWEEN_MEETINGS))
-        records = [
-            record | {"ranks": size, "loss": loss} for (record, _), loss in zip(self.pending, sums)
-        ]
+        records = [record | {"ranks": size, "loss": loss} for record, loss in zip(fields, sums)]
         records[-1] |= last_step
         self.pending, self.last_meeting = [], time.monotonic()
         for record in records:

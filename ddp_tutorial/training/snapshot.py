@@ -35,6 +35,8 @@ def write_snapshot(contents: dict[str, Any], path: Path) -> None:
 
 def portable(value: Any) -> Any:
     """Tensors on the CPU, and NumPy's numbers (a common learning rate) as Python's."""
+    if type(value) is int:  # By far the most common, in the generators' states.
+        return value
     if isinstance(value, torch.Tensor):
         return value.cpu()
     if isinstance(value, np.generic):

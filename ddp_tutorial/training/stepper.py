@@ -12,7 +12,7 @@ from ddp_tutorial.data.batches import Share
 from ddp_tutorial.data.randomness import generator_states, restore_generators
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.training.evaluation import one_loss_a_sample
-from ddp_tutorial.training.loop import LossFunction
+from ddp_tutorial.training.loop import LossFunction, cross_entropy_per_sample
 from ddp_tutorial.world import rank_and_size
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,7 +47,7 @@ class Stepper:
             )
 
     def step(self, share: Share) -> torch.Tensor:
-        """Returns a loss whose mean over the ranks is the mean over the global batch."""
+        """Returns the sum of the share's losses."""
         loss = self.backward(share)
         if self.clip_norm:
             self.scaler.unscale_(
@@ -65,7 +65,7 @@ class Stepper:
             parameter.grad = None
         inputs = share.inputs.to(self.device, non_blocking=True)
         labels = share.labels.to(self.device, non_blocking=True)
-        count = min(self.accumulation_steps, len(labels))
+        count = min(self.accumulation_steps, labels.size(0))
         if count == 1:
             return self.backward_piece(inputs, labels, share.weight)
         *early, last = zip(inputs.tensor_split(count), labels.tensor_split(count))
@@ -74,12 +74,16 @@ class Stepper:
         return loss + self.backward_piece(*last, share.weight)
 
     def backward_piece(self, inputs: torch.Tensor, labels: torch.Tensor, weight: float) -> Any:
+        count = labels.size(0)
         with torch.autocast(self.device.type, self.dtype) if self.dtype else nullcontext():
-            losses = one_loss_a_sample(self.loss_fn(self.model(inputs), labels), len(labels))
-        total = losses.sum() if losses.element_size() > 2 else losses.sum(dtype=torch.float32)
+            outputs = self.model(inputs)
+            if self.loss_fn is cross_entropy_per_sample and labels.ndim == 1:
+                loss = nn.functional.cross_entropy(outputs, labels, reduction="sum")  # One op less.
+            else:
+                losses = one_loss_a_sample(self.loss_fn(outputs, labels), count)
+                loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         # DDP averages over ranks, but we want the average over samples.
-        loss = total * (weight * self.size)
-        self.scaler.scale(loss).backward()
+        self.scaler.scale(loss).backward(loss.new_full((), weight * self.size))
         return loss.detach()
 
     def rehearse(self, share: Share) -> None:

@@ -851,12 +851,12 @@ class IndexedBatches(Batches):
         generator = torch.Generator().manual_seed(self.seed + epoch)
         order = torch.randperm(len(self.dataset), generator=generator)
         for step in steps:
-            everyone = order[step * self.global_batch_size : (step + 1) * self.global_batch_size]
-            mine = everyone[self.rank :: self.size]
-            if len(mine):
-                yield Share(*self.fetch(mine, epoch), 1 / len(everyone))
+            start, samples = step * self.global_batch_size, self.samples_in_step(step)
+            if self.rank < samples:
+                mine = order[start + self.rank : start + samples : self.size]
+                yield Share(*self.fetch(mine, epoch), 1 / samples)
             else:  # With no sample, this rank must still run backward() to join the all-reduce.
-                yield Share(*self.fetch(everyone[:1], epoch), 0.0)
+                yield Share(*self.fetch(order[start : start + 1], epoch), 0.0)
 
     def fetch(self, indices: torch.Tensor, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
         # Index a whole batch at once. A subclass may transform samples, so match types exactly.
@@ -864,8 +864,9 @@ class IndexedBatches(Batches):
             return self.dataset.pixels.index_select(0, indices) / 255, self.dataset.labels[indices]
         if type(self.dataset) is TensorDataset and len(self.dataset.tensors) == 2:
             inputs, labels = self.dataset.tensors
-            indices = indices.to(inputs.device)
-            return inputs.index_select(0, indices), labels[indices.to(labels.device)]
+            return inputs.index_select(0, indices) if inputs.is_cpu else inputs[indices], labels[
+                indices
+            ]
         samples = []
         with borrowed_generators():
             for index in indices.tolist():
@@ -1479,7 +1480,7 @@ def try_lock(descriptor: int) -> bool:
 
 LOG_FORMAT = 1
 SECONDS_BETWEEN_MEETINGS = 0.25
-MOST_STEPS_BETWEEN_MEETINGS = 50
+MOST_STEPS_BETWEEN_MEETINGS = 100
 
 
 class RunLog:
@@ -1493,7 +1494,7 @@ class RunLog:
         self.device = device
         self.records: list[dict[str, Any]] = []
         self.lines: list[str] = []
-        self.pending: list[tuple[dict[str, Any], torch.Tensor]] = []
+        self.pending: list[tuple[dict[str, Any], torch.Tensor, float]] = []
         self.path: Path | None = None
         self.interval, self.last_meeting = 1, time.monotonic()
 
@@ -1505,8 +1506,8 @@ class RunLog:
             with atomic_write(path) as file:
                 file.write(text.encode())
 
-    def add(self, loss: torch.Tensor, **fields: Any) -> None:
-        self.pending.append(({"format": LOG_FORMAT, **fields}, loss))
+    def add(self, loss_sum: torch.Tensor, weight: float, **fields: Any) -> None:
+        self.pending.append(({"format": LOG_FORMAT, **fields}, loss_sum, weight))
 
     @property
     def meeting_due(self) -> bool:
@@ -1516,16 +1517,15 @@ class RunLog:
         """Add up and record the pending losses. True, on every rank, if any wants to stop."""
         size = rank_and_size()[1]
         news = [wants_to_stop, (time.monotonic() - self.last_meeting) / size]
-        losses = torch.stack([loss for _, loss in self.pending]).double() / size
-        totals = torch.cat([torch.tensor(news, dtype=torch.float64, device=self.device), losses])
+        fields, loss_sums, weights = zip(*self.pending)
+        totals = torch.tensor([*news, *weights], dtype=torch.float64, device=self.device)
+        totals[2:] *= torch.stack(loss_sums)
         if size > 1:
             dist.all_reduce(totals)
         stoppers, seconds, *sums = totals.tolist()
         affordable = int(SECONDS_BETWEEN_MEETINGS * len(sums) / max(seconds, 1e-9))
         self.interval = max(1, min(affordable, 2 * self.interval, MOST_STEPS_BETWEEN_MEETINGS))
-        records = [
-            record | {"ranks": size, "loss": loss} for (record, _), loss in zip(self.pending, sums)
-        ]
+        records = [record | {"ranks": size, "loss": loss} for record, loss in zip(fields, sums)]
         records[-1] |= last_step
         self.pending, self.last_meeting = [], time.monotonic()
         for record in records:
@@ -1583,6 +1583,8 @@ def write_snapshot(contents: dict[str, Any], path: Path) -> None:
 
 def portable(value: Any) -> Any:
     """Tensors on the CPU, and NumPy's numbers (a common learning rate) as Python's."""
+    if type(value) is int:  # By far the most common, in the generators' states.
+        return value
     if isinstance(value, torch.Tensor):
         return value.cpu()
     if isinstance(value, np.generic):
@@ -1797,7 +1799,7 @@ class Stepper:
             )
 
     def step(self, share: Share) -> torch.Tensor:
-        """Returns a loss whose mean over the ranks is the mean over the global batch."""
+        """Returns the sum of the share's losses."""
         loss = self.backward(share)
         if self.clip_norm:
             self.scaler.unscale_(
@@ -1815,7 +1817,7 @@ class Stepper:
             parameter.grad = None
         inputs = share.inputs.to(self.device, non_blocking=True)
         labels = share.labels.to(self.device, non_blocking=True)
-        count = min(self.accumulation_steps, len(labels))
+        count = min(self.accumulation_steps, labels.size(0))
         if count == 1:
             return self.backward_piece(inputs, labels, share.weight)
         *early, last = zip(inputs.tensor_split(count), labels.tensor_split(count))
@@ -1824,12 +1826,16 @@ class Stepper:
         return loss + self.backward_piece(*last, share.weight)
 
     def backward_piece(self, inputs: torch.Tensor, labels: torch.Tensor, weight: float) -> Any:
+        count = labels.size(0)
         with torch.autocast(self.device.type, self.dtype) if self.dtype else nullcontext():
-            losses = one_loss_a_sample(self.loss_fn(self.model(inputs), labels), len(labels))
-        total = losses.sum() if losses.element_size() > 2 else losses.sum(dtype=torch.float32)
+            outputs = self.model(inputs)
+            if self.loss_fn is cross_entropy_per_sample and labels.ndim == 1:
+                loss = nn.functional.cross_entropy(outputs, labels, reduction="sum")  # One op less.
+            else:
+                losses = one_loss_a_sample(self.loss_fn(outputs, labels), count)
+                loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         # DDP averages over ranks, but we want the average over samples.
-        loss = total * (weight * self.size)
-        self.scaler.scale(loss).backward()
+        self.scaler.scale(loss).backward(loss.new_full((), weight * self.size))
         return loss.detach()
 
     def rehearse(self, share: Share) -> None:
@@ -1927,7 +1933,7 @@ def fit(
                     loss = stepper.step(share)
                     samples = batches.samples_in_step(run.step % steps)
                     run.step += 1
-                    log.add(loss, step=run.step, epoch=epoch, lr=lr, samples=samples)
+                    log.add(loss, share.weight, step=run.step, epoch=epoch, lr=lr, samples=samples)
                     bar.update()
 
                     epoch_ends = run.step % steps == 0

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ def one_step(answer: Callable) -> str:
 
 @judge
 def steps_in_an_epoch(answer: Any) -> str:
-    (steps,) = on_ranks(lambda _: sum(1 for _ in DataLoader(range(1000), 64)), 1)  # type: ignore[arg-type]
+    data: Any = range(1000)
+    (steps,) = on_ranks(lambda _: len(list(DataLoader(data, 64))), 1)
     compare(
         answer,
         steps,
@@ -141,9 +143,9 @@ def batches_for(answer: Callable) -> str:
         return [batch.tolist() for batch in answer(range(60), 12, 2)]
 
     ranks = on_ranks(observe)
-    first, second = (
-        [sum(b[len(b) // 2 :] if n else b[: len(b) // 2], []) for b in ranks] for n in (0, 1)
-    )
+    half = len(ranks[0]) // 2
+    first = [list(chain(*batches[:half])) for batches in ranks]
+    second = [list(chain(*batches[half:])) for batches in ranks]
     require_split(first, 60)
     require(first != second, "Both epochs have the same order: the sampler needs set_epoch.")
     size = len(ranks[0][0])
