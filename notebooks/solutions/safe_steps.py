@@ -2,7 +2,7 @@ import torch
 import torch.distributed as dist
 
 
-def safe_steps(my_batches):
-    fewest = torch.tensor(my_batches)
+def safe_steps(batch_count):
+    fewest = torch.tensor(batch_count)
     dist.all_reduce(fewest, op=dist.ReduceOp.MIN)
     return fewest.item()

@@ -368,7 +368,8 @@ def decode_picture(file: Path | IO[bytes], shape: tuple[int, int, int] | None) -
     picture = picture.convert("L" if grey else "RGB")
     if shape and picture.size != (shape[2], shape[1]):
         picture = ImageOps.fit(picture, (shape[2], shape[1]))
-    return torch.from_numpy(np.atleast_3d(picture).transpose(2, 0, 1) / np.float32(255))
+    pixels = np.atleast_3d(np.asarray(picture))
+    return torch.from_numpy(pixels.transpose(2, 0, 1) / np.float32(255))
 
 
 def visible_entries(folder: Path) -> list[Path]:

@@ -175,7 +175,7 @@ def test_untouched_solved_and_wrong(name):
 def test_the_capstone_names_each_fault_and_no_other(old, new, failing):
     Path("mon script.py").write_text((SOLUTIONS / "capstone.py").read_text().replace(old, new))
     verdict = check("capstone", "mon script.py")
-    crosses = [line[2:] for line in verdict.message.splitlines() if line.startswith("❌")]
+    crosses = [line[2:] for line in verdict.message.splitlines() if line.startswith("✗")]
     assert verdict.status == ("wrong" if failing else "passed")
     assert len(crosses) == len(failing) and all(map(str.startswith, crosses, failing)), verdict
-    assert verdict.message.count("✅") == 6 - len(failing)
+    assert verdict.message.count("✓") == 6 - len(failing)

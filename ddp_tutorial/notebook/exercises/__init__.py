@@ -10,7 +10,7 @@ from ddp_tutorial.notebook.reports import HangError, RankError
 
 __all__ = ["check"]
 PARTS = (core, real_jobs, clusters, mastery, capstone)  # Importing one registers its judges.
-MARKS = {"passed": "✅ Passed.", "not yet": "⏳ Not yet.", "wrong": "❌ Not quite."}
+MARKS = {"passed": "✓ Passed.", "not yet": "○ Not yet.", "wrong": "✗ Not quite."}
 FILL_IT_IN = "Fill in the cell above, run it, and run this one again."
 
 

@@ -43,7 +43,7 @@ def capstone(answer: str | Path) -> str:
         ranks = [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in (0, 1)]
         require(all(rank["batches"] for rank in ranks), "Some rank took no training step.")
         points = examine(ranks, original, folder / "model.pt")
-    lines = [f"❌ {point}: {fault}" if fault else f"✅ {point}" for point, fault in points.items()]
+    lines = [f"✗ {point}: {fault}" if fault else f"✓ {point}" for point, fault in points.items()]
     report = "\n".join(["", *lines])
     require(not any(points.values()), report)
     return report
