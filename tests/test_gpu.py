@@ -1,8 +1,10 @@
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from ddp_tutorial import RankError, launch, process_group
+from ddp_tutorial import RankError, evaluate, fit, launch, load_images, make_model, process_group
 from support import SCRIPTS, accuracy, load, script_main, torchrun
 
 
@@ -34,3 +36,30 @@ def test_script_04_trains_over_nccl(ranks):
     output = torchrun(ranks, SCRIPTS / "04_multi_gpu.py", "--device", "cuda", "--out", "out")
     assert f"Backend: nccl | Device: cuda:{ranks - 1}" in output and accuracy(output) >= 0.75
     assert {tensor.device.type for tensor in load("out/checkpoint.pt").values()} == {"cpu"}
+
+
+def fit_on_gpus(epochs, **options):
+    with process_group(device="cuda") as world:
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(0.1), make_model()).to(world.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, fused=True)
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            log = fit(
+                model, load_images(), optimizer, epochs=epochs, global_batch_size=16, **options
+            )
+        torch.cuda.set_sync_debug_mode("default")
+        waits = sum("synchroniz" in str(warning.message) for warning in caught)
+        return model.state_dict(), evaluate(model, load_images(split="test")), waits / len(log)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.gpu(n)) for n in (1, 2)])
+@pytest.mark.parametrize("precision, workers", [("fp32", 0), ("bf16", 2), ("fp16", 0)])
+def test_fit_learns_rarely_waits_for_the_gpu_and_resumes(ranks, precision, workers):
+    options = {"precision": precision, "num_workers": workers, "clip_norm": 1.0}
+    weights, score, waits_a_step = launch(lambda: fit_on_gpus(4, **options), nprocs=ranks)[0]
+    assert score.accuracy > 0.7 and 0 < waits_a_step < 0.5
+    launch(lambda: fit_on_gpus(2, out="out", **options), nprocs=ranks)
+    resumed, _, _ = launch(lambda: fit_on_gpus(4, out="out", **options), nprocs=ranks)[0]
+    torch.testing.assert_close(resumed, weights, atol=1e-4, rtol=0)

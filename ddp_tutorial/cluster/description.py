@@ -163,7 +163,7 @@ def read_description(path: Path) -> dict[str, Any]:
             data = file.read(LARGEST_FILE + 1)
         if len(data) > LARGEST_FILE:
             raise UsageError(f"{path} is over {LARGEST_FILE // 1024} KiB. Is it the right file?")
-        contents = yaml.load(data, TextLoader) or {}
+        contents = yaml.load(data, TextLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise UsageError(

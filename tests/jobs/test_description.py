@@ -81,6 +81,7 @@ def test_a_description_of_format_1_still_opens():
         ("volume: v:/files", "outside /files"),
         ("format: 2", "Upgrade"),
         ("- a", "not a description"),
+        ("", "not a description"),
         ("a: [", "Cannot read job.yaml"),
         ("[" * 5000, "Cannot read job.yaml"),
         ("#" * 70_000, "over 64 KiB"),
