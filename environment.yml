@@ -12,7 +12,6 @@ dependencies:
   - cloudpickle>=3.0
   - filelock
   - jupyter
-  - jupyterquiz
   - matplotlib-base>=3.7
   - nbclient>=0.10
   - nbconvert>=7.16

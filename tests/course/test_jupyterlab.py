@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ddp_tutorial.course.lessons import read_cells
 from ddp_tutorial.notebook.shell import Job
 from support import words
 from support.browser import browser_page
@@ -15,6 +16,7 @@ SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
+QUESTIONNAIRE = "notebooks/workshop/questionnaire.ipynb"
 HANGS = """def stuck():
     print("now", "waiting")
     __import__("time").sleep(600)  # for ever
@@ -86,11 +88,11 @@ def test_run_a_lesson_interrupt_a_hang_and_launch_again(lab):
 
 def test_the_questionnaire_explains_answers_with_no_network(lab):
     page, open_and_run = lab
-    questions = json.loads(Path("notebooks/workshop/questions.json").read_text())
-    for question in questions:
-        assert sum(answer["correct"] for answer in question["answers"]) == 1
-        assert all(answer["feedback"] for answer in question["answers"])
+    questions = [cell["source"] for cell in read_cells(Path(QUESTIONNAIRE))[1:]]
+    assert [(q.count(">Right. "), q.count(">No. ")) for q in questions] == [(1, 2)] * 11
     open_and_run("workshop/questionnaire.ipynb")
-    for answer in questions[0]["answers"]:
-        page.get_by_text(answer["answer"], exact=True).click()
-        page.get_by_text(answer["feedback"]).wait_for()
+    for answer, why in re.findall("<summary>(.*)</summary><blockquote>(.*)</block", questions[0]):
+        explanation = page.locator("blockquote", has_text=why)
+        assert not explanation.is_visible()
+        page.locator("summary", has_text=answer).click()
+        explanation.wait_for()
