@@ -964,14 +964,19 @@ class RunLog:
         size = rank_and_size()[1]
         news = [wants_to_stop, (time.monotonic() - self.last_meeting) / size]
         fields, loss_sums, weights = zip(*self.pending)
-        totals = torch.tensor([*news, *weights], dtype=torch.float64, device=self.device)
+        # float32 sums add up exactly in float64, so the log does not depend on when ranks meet.
+        counted = [weight > 0 for weight in weights]
+        totals = torch.tensor([*news, *counted], dtype=torch.float64, device=self.device)
         totals[2:] *= torch.stack(loss_sums)
         if size > 1:
             dist.all_reduce(totals)
         stoppers, seconds, *sums = totals.tolist()
         affordable = int(SECONDS_BETWEEN_MEETINGS * len(sums) / max(seconds, 1e-9))
         self.interval = max(1, min(affordable, 2 * self.interval, MOST_STEPS_BETWEEN_MEETINGS))
-        records = [record | {"ranks": size, "loss": loss} for record, loss in zip(fields, sums)]
+        records = [
+            record | {"ranks": size, "loss": total / record["samples"]}
+            for record, total in zip(fields, sums)
+        ]
         records[-1] |= last_step
         self.pending, self.last_meeting = [], time.monotonic()
         for record in records:
