@@ -556,7 +556,7 @@ def tar_members(location: str) -> Iterator[dict[str, Any]]:
         open_location(location) as file,
         tarfile.open(fileobj=file, mode=mode, tarinfo=StrictHeader) as archive,
     ):
-        while member := archive.next():
+        for member in archive:
             archive.members.clear()  # type: ignore[attr-defined]  # It would remember them all.
             if member.islnk() or member.issym():
                 raise ValueError(f"{member.name} is a link; pack it with tar -h --hard-dereference")
