@@ -1,5 +1,6 @@
 """Joining the other ranks, and knowing which one this is."""
 
+import atexit
 import json
 import os
 import socket
@@ -20,6 +21,7 @@ from ddp_tutorial.devices import choose_device, device_offer
 from ddp_tutorial.errors import UsageError
 
 T = TypeVar("T")
+HELD_GROUP: list[object] = []
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -87,6 +89,8 @@ def process_group(
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id
     )
+    if backend == "gloo":
+        hold_group_until_exit()
     try:
         dist.barrier()  # A rank that left at once would break a peer that is still connecting.
         yield World(rank, size, local_rank, chosen)
@@ -95,6 +99,17 @@ def process_group(
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
+
+
+def hold_group_until_exit() -> None:
+    """Keep a DDP model from being the group's last owner.
+
+    Freeing such a model waits for gloo's threads while holding the interpreter lock, which one of
+    them may need: a rare hang at the very end of a job. Dropped from Python, the group is safe.
+    """
+    HELD_GROUP[:] = [dist.group.WORLD]
+    atexit.unregister(HELD_GROUP.clear)
+    atexit.register(HELD_GROUP.clear)
 
 
 def env_number(name: str, default: int) -> int:

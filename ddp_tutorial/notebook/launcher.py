@@ -91,6 +91,8 @@ def rank_settings(rank: int, nprocs: int, port: int) -> dict[str, Any]:
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_RUN_ID": f"launch-{port}",
         "OMP_NUM_THREADS": threads,
+        # torch's store asks DNS for the name of 127.0.0.1. A lost answer would look like a hang.
+        "RES_OPTIONS": os.environ.get("RES_OPTIONS", "timeout:1 attempts:3"),
     }
     if sys.platform != "win32":
         variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE)

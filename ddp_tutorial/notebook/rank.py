@@ -1,6 +1,7 @@
 """The life of one rank started by `launch`."""
 
 import faulthandler
+import functools
 import json
 import multiprocessing
 import os
@@ -11,14 +12,14 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from ddp_tutorial.notebook.transport import receive_call, send_result
-from ddp_tutorial.world import prepare_gloo
+from ddp_tutorial.world import hold_group_until_exit, prepare_gloo
 
 # Lines for the launcher among the output. They may follow a line that the function left unfinished.
 STARTED, RETURNED = "\0started", "\0returned"
@@ -37,6 +38,7 @@ def run_rank(folder: Path, rank: int) -> NoReturn:
         threading.Thread(target=obey_kernel, args=(os.dup(0), stack_file), daemon=True).start()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         become_fresh_process(json.loads((folder / f"{rank}.json").read_text()))
+        guard_group_shutdown()
         fn, args, classes = receive_call(folder / "call")
         print(STARTED, flush=True)
         try:
@@ -92,6 +94,18 @@ def become_fresh_process(settings: dict) -> None:
     np.random.seed()
     if hasattr(os, "fork"):  # Only a fork can hand a loader worker a class defined in a cell.
         multiprocessing.set_start_method("fork", force=True)
+
+
+def guard_group_shutdown() -> None:
+    """Give a function that calls init_process_group itself the protection of `process_group`."""
+    destroy = dist.destroy_process_group
+
+    @functools.wraps(destroy)
+    def destroy_safely(*args: Any, **options: Any) -> None:
+        hold_group_until_exit()
+        destroy(*args, **options)
+
+    dist.destroy_process_group = dist.distributed_c10d.destroy_process_group = destroy_safely
 
 
 def record_failure(error: BaseException, path: Path) -> None:

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import random
@@ -253,3 +254,21 @@ def test_the_fork_server_does_not_ask_cuda_anything():
         print("untouched")
     """
     assert run(words("python", "-c", code)).endswith("untouched")
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_ddp_model_is_never_its_groups_last_owner(plain):
+    """If it were, freeing it would join gloo's threads, and deadlock a few times in a hundred."""
+
+    def threads_after_the_model():
+        with contextlib.nullcontext() if plain else process_group(device="cpu"):
+            if plain:
+                dist.init_process_group("gloo")
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            if plain:
+                dist.destroy_process_group()
+        before = psutil.Process().num_threads()
+        del model
+        return before - psutil.Process().num_threads()
+
+    assert launch(threads_after_the_model) == [0, 0]

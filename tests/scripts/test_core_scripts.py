@@ -85,8 +85,9 @@ def test_01_refuses_two_ranks_in_one_line():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_gloo_thread_is_left_to_abort_the_exit():
     code = (
-        "import glob, runpy, sys; runpy.run_path(sys.argv[1])['main'](['1', '--device', 'cpu']);"
-        "print([open(name).read() for name in glob.glob('/proc/self/task/*/comm')])"
+        "import atexit, glob, runpy, sys; names = lambda: glob.glob('/proc/self/task/*/comm');"
+        "atexit.register(lambda: print([open(f).read() for f in names()]));"
+        "runpy.run_path(sys.argv[1])['main'](['1', '--device', 'cpu'])"
     )
     threads = run(words("python", "-c", code, SCRIPTS / "04_multi_gpu.py")).splitlines()[-1]
     assert "python" in threads and "gloo" not in threads
