@@ -93,6 +93,8 @@ class Job:
         words, variables = split_command(command)
         inherited = {k: v for k, v in os.environ.items() if not INHERITED_JOB.fullmatch(k)}
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, usable_cores() // 4))}
+        # torch warns of connections that it then retries, which depends on who starts first.
+        defaults |= {"TORCH_CPP_LOG_LEVEL": "ERROR"} if words[0] in PROGRAMS else {}
         # These ranks are all here, whatever the host name resolves to. Those of srun are not.
         if words[0] in PROGRAMS and sys.platform != "win32":
             defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
