@@ -100,7 +100,7 @@ class Job(Supervisor[subprocess.Popen]):
             defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
         # These ranks are all here, whatever the host name resolves to. Those of srun are not.
         if words[0] in PROGRAMS and sys.platform != "win32":
-            defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+            defaults["GLOO_SOCKET_IFNAME"] = defaults["NCCL_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
         try:
             process = subprocess.Popen(
                 [*PROGRAMS.get(words[0], words[:1]), *words[1:]],

@@ -2,7 +2,7 @@
 
 Tensors are on the CPU, and each carries the number of the GPU that it would be on. So it finds
 mixed devices, CPU tensors given to NCCL, and waits for the GPU. It runs no kernel of CUDA's and
-no line of NCCL's, and says nothing about speed, memory or rounding.
+no line of NCCL's, and says nothing about speed or rounding. Its memory figures count tensors alone.
 """
 
 import torch
@@ -11,12 +11,13 @@ import torch.distributed.nn
 
 from ddp_tutorial.checking.cuda.gpus import Gpus
 from ddp_tutorial.checking.cuda.modules import let_modules_run_on_cpu
-from ddp_tutorial.checking.cuda.queries import answer_queries
+from ddp_tutorial.checking.cuda.queries import answer, answer_queries
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
 from ddp_tutorial.checking.patching import around
 from strict_cuda.collectives import pretend_nccl
 from strict_cuda.operations import watch_operations
-from strict_cuda.places import keep_places_in_files
+from strict_cuda.places import USED, keep_places_in_files
+from strict_cuda.sharding import follow_sharded_weights
 
 
 def install(count):
@@ -31,8 +32,17 @@ def install(count):
     keep_places_in_files(gpus)
     answer_queries(gpus)
     let_modules_run_on_cpu(gpus)
+    count_memory()
+    follow_sharded_weights(gpus)
     compute_in_low_precision()
     pretend_nccl(gpus, watch_operations(gpus))
+
+
+def count_memory():
+    for kind in ("allocated", "reserved"):
+        answer(torch.cuda, f"memory_{kind}", lambda device=None: USED.now)
+        answer(torch.cuda, f"max_memory_{kind}", lambda device=None: USED.peak)
+    answer(torch.cuda, "reset_peak_memory_stats", USED.forget_peak)
 
 
 def compute_in_low_precision():

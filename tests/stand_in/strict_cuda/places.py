@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 
 import torch
 
@@ -16,6 +17,26 @@ PASSING_ON = (
 LAYERS = TORCH + "nn/modules/"
 
 
+class MemoryUsed:
+    """The bytes of the tensors that would be on GPUs. It knows nothing of CUDA's own needs."""
+
+    now = peak = 0
+
+    def take(self, memory):
+        self.now += memory.nbytes()
+        self.peak = max(self.peak, self.now)
+        weakref.finalize(memory, self.give_back, memory.nbytes())
+
+    def give_back(self, size):
+        self.now -= size
+
+    def forget_peak(self, device=None):
+        self.peak = self.now
+
+
+USED = MemoryUsed()
+
+
 def memory_of(tensor):
     with torch._C.DisableTorchFunction():
         tensor = getattr(tensor, "_local_tensor", tensor)  # A DTensor's own share.
@@ -27,7 +48,10 @@ def place_of(tensor):
 
 
 def set_place(tensor, place):
-    memory_of(tensor).gpu = place
+    memory = memory_of(tensor)
+    if place is not None and getattr(memory, "gpu", None) is None:
+        USED.take(memory)
+    memory.gpu = place
 
 
 def name_of(place):
