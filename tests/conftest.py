@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ from ddp_tutorial.machine import POLITE_THREADS
 # Tests share their cores with the ranks that they start.
 torch.set_num_threads(1)
 os.environ.update(POLITE_THREADS)
+QUICK_START = str(Path(__file__).with_name("quick_start"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), QUICK_START])
+)
 
 
 def pytest_addoption(parser):

@@ -17,18 +17,20 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import torch.distributed as dist
-
 SPARES = 2  # Forked while the learner reads, because a fork is a third of a short launch.
 REQUEST_BYTES = 65536
 
 
 def preload() -> None:
     """Do once what every rank would otherwise do on first use."""
+    gc.disable()  # Imports leave little garbage, and looking for it is a third of their time.
+    import torch.distributed as dist
+
     for name in ("ddp_tutorial.launching.rank", "torch._dynamo", "numpy.random", "encodings.idna"):
         importlib.import_module(name)
     dist.BackendConfig(dist.Backend("gloo"))  # The first look-up scans every installed package.
     gc.freeze()  # Or each rank's collector would touch, and so copy, every inherited object.
+    gc.enable()
 
 
 class Server:

@@ -1,5 +1,6 @@
 """With this folder on PYTHONPATH, every Python that imports torch sees STAND_IN_GPUS GPUs."""
 
+import gc
 import os
 import sys
 from importlib.machinery import SourceFileLoader
@@ -8,12 +9,18 @@ execute = SourceFileLoader.exec_module
 
 
 def execute_and_install(loader, module):
+    if module.__name__ != "torch":
+        return execute(loader, module)
+    SourceFileLoader.exec_module = execute
+    was_collecting = gc.isenabled()
+    gc.disable()  # As in quick_start/, which this file hides.
     execute(loader, module)
-    if module.__name__ == "torch":
-        SourceFileLoader.exec_module = execute
-        from strict_cuda import install
+    from strict_cuda import install
 
-        install(int(os.environ["STAND_IN_GPUS"]))
+    install(int(os.environ["STAND_IN_GPUS"]))
+    gc.freeze()
+    if was_collecting:
+        gc.enable()
 
 
 if not any("torch.distributed.run" in word for word in sys.orig_argv):  # It computes nothing.

@@ -1,0 +1,25 @@
+"""On PYTHONPATH in the tests, which start Python and import torch about a thousand times.
+
+A third of that import is the garbage collector going over objects that are all still in use. It is
+paused meanwhile, and works as usual afterwards.
+"""
+
+import gc
+from importlib.machinery import SourceFileLoader
+
+execute = SourceFileLoader.exec_module
+
+
+def execute_without_collecting(loader, module):
+    if module.__name__ not in ("torch", "torch._dynamo") or not gc.isenabled():
+        return execute(loader, module)
+    gc.disable()
+    try:
+        execute(loader, module)
+    finally:
+        if module.__name__ == "torch":  # By the time of the other, a model or a group may exist.
+            gc.freeze()
+        gc.enable()
+
+
+SourceFileLoader.exec_module = execute_without_collecting
