@@ -3,6 +3,7 @@
 import builtins
 import errno
 import glob
+import inspect
 import io
 import os
 import pathlib
@@ -101,7 +102,8 @@ class FileCalls:
         # In some versions of Python, these took their functions from os as they were imported.
         for holder in (vars(pathlib).get("_NormalAccessor"), vars(glob).get("_StringGlobber")):
             for name in vars(holder or object).keys() & {*handlers, "rename", "replace", "symlink"}:
-                setattr(holder, name, staticmethod(getattr(io if name == "open" else os, name)))
+                if inspect.isbuiltin(getattr(holder, name)):  # Others are wrappers, which ask os.
+                    setattr(holder, name, staticmethod(getattr(io if name == "open" else os, name)))
 
     def cover(self, owner: object, name: str, handler: Function, keyword: str) -> None:
         real = getattr(owner, name)
