@@ -6,7 +6,7 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 .PHONY: run slides test test-gpu test-cluster lab lint bench install
 
 run: install  ## Execute the lessons and write them to build/. Some only: make run LESSONS="03 04"
-	$(BIN)/ddp-tutorial run $(LESSONS)
+	$(BIN)/ddp-tutorial run $(ARGS) $(LESSONS)
 
 slides: run  ## The decks hold real outputs, so the lessons run first.
 	@echo "The decks are build/*.slides.html. Begin with build/opening.slides.html."

@@ -18,4 +18,5 @@ dependencies:
   - pip
   - psutil
   - pyyaml
+  - tensorboard
   - tqdm

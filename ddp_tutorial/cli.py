@@ -21,10 +21,12 @@ def init(args: argparse.Namespace) -> bool:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from ddp_tutorial.course.run import run_lessons
+    from ddp_tutorial.course.run import default_jobs, run_lessons
 
+    if args.jobs is not None and args.jobs < 1:
+        raise UsageError(f"--jobs is {args.jobs}. Give 1 or more, or leave it out.")
     lessons = [find_lesson(name) for name in args.lessons] or course_notebooks()
-    return run_lessons(lessons, (own_course() or Path.cwd()) / "build")
+    return run_lessons(lessons, (own_course() or Path.cwd()) / "build", args.jobs or default_jobs())
 
 
 def export(args: argparse.Namespace) -> bool:
@@ -90,6 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     lesson_help = "a number such as 04, or a notebook's path; all lessons if left out"
     add = command(run, "execute lessons, and write them as HTML to build/").add_argument
     add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
+    add("--jobs", metavar="N", type=int, help="lessons at a time; by default, as many as fit")
 
     exporting = command(export, "write the saved lessons' scripts and templates to scripts/")
     add = exporting.add_argument

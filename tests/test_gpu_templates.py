@@ -13,7 +13,9 @@ from support import accuracy, load, torchrun, words
 from support.templates import (
     AWKWARD_DATA,
     AWKWARD_MODEL,
+    GPT_WITH_DROPOUT,
     TEMPLATES,
+    TINY_GPT,
     assert_same_model,
     edited,
     kill_rank_1_once,
@@ -137,4 +139,23 @@ def test_with_a_gpu_for_each_rank_a_stopped_run_resumes_exactly(name, ranks, cap
     for out in ("calm", "out"):
         on_warm_ranks(awkward(name, ON_A_GPU), "--epochs", 2, "--out", out, ranks=ranks)
     assert "at epoch 0, step 5" in capsys.readouterr().out
+    assert_same_model("out", "calm")
+
+
+@pytest.mark.warm
+@one_and_two
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_language_model_learns_and_resumes_exactly(precision, ranks, capsys):
+    flags = [*TINY_GPT, "--steps", 12, "--accumulate", 2, "--precision", precision]
+
+    def train(out, after_step):
+        script = edited("train_lm.py", GPT_WITH_DROPOUT, DETERMINISTIC, after_step)
+        on_warm_ranks(script, *flags, "--out", out, ranks=ranks)
+
+    with pytest.raises(RankError, match="Stopped by a signal"):
+        train("out", f"if step == 5: os.kill(os.getpid(), {signal.SIGUSR1:d})")
+    train("out", ON_A_GPU)
+    train("calm", ON_A_GPU)
+    output = capsys.readouterr().out
+    assert "Resuming" in output and float(re.findall(r"Test loss: (\S+)", output)[-1]) < 5
     assert_same_model("out", "calm")

@@ -1,13 +1,19 @@
 """Executing lessons without a browser, and keeping the result as HTML."""
 
 import re
+import shutil
+import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import nbformat
+import psutil
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
@@ -17,8 +23,11 @@ from ddp_tutorial.course.lessons import own_course, packaged_course, read_cells,
 from ddp_tutorial.course.pages import Edition
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import writable_folder
+from ddp_tutorial.machine import usable_cores, usable_memory
 
 CELL_LIMIT = 1200  # Seconds. Longer than launch's own limit, whose report says more.
+BYTES_A_LESSON = 3_300_000_000  # What the hungriest takes.
+WIPE_LINE = "\r\x1b[K"
 
 
 class ThisPython(KernelSpecManager):
@@ -39,13 +48,12 @@ def read_notebook(path: Path) -> nbformat.NotebookNode:
         ) from None
 
 
-def execute(notebook: nbformat.NotebookNode, folder: Path, name: str = "") -> str | None:
+def execute(
+    notebook: nbformat.NotebookNode,
+    folder: Path,
+    on_cell: Callable[[int, AsyncKernelManager], None] = lambda number, kernel: None,
+) -> str | None:
     """Fill in the notebook's outputs. Returns what went wrong, if anything did."""
-
-    def progress(cell_index: int, **_: Any) -> None:
-        if sys.stdout.isatty():
-            print(f"\r{name}: cell {cell_index + 1} of {len(notebook.cells)}", end="", flush=True)
-
     with tempfile.TemporaryDirectory() as sockets:
         # Sockets in a private folder, where the system has them: no port to collide on.
         private = {"transport": "ipc", "ip": f"{sockets}/k"} if sys.platform == "linux" else {}
@@ -57,7 +65,7 @@ def execute(notebook: nbformat.NotebookNode, folder: Path, name: str = "") -> st
             startup_timeout=300,
             coalesce_streams=True,
             record_timing=False,
-            on_cell_start=progress,
+            on_cell_start=lambda cell_index, **_: on_cell(cell_index + 1, kernel),
         )
         try:
             client.execute(cwd=str(folder), cleanup_kc=True)
@@ -66,26 +74,107 @@ def execute(notebook: nbformat.NotebookNode, folder: Path, name: str = "") -> st
     return None
 
 
-def run_lessons(lessons: list[Path], build: Path) -> bool:
-    """Run them all, even after one fails. True if none did."""
-    notebooks = [read_notebook(path) for path in lessons]
-    edition = Edition(writable_folder(build))
-    failed = []
-    for number, (path, notebook) in enumerate(zip(lessons, notebooks), start=1):
-        name = f"[{number}/{len(lessons)}] {path.stem}"
+def default_jobs() -> int:
+    memory = min(usable_memory(), psutil.virtual_memory().available)
+    return max(1, min(usable_cores(), memory // BYTES_A_LESSON))
+
+
+def measures_time(notebook: nbformat.NotebookNode) -> bool:
+    return any("timed" in cell.metadata.get("tags", []) for cell in notebook.cells)
+
+
+@dataclass(eq=False)
+class Lesson:
+    """One notebook on its way through a run."""
+
+    path: Path
+    notebook: nbformat.NotebookNode
+    cell: int = 0
+    kernel: AsyncKernelManager | None = None
+    is_cancelled: bool = False
+    problem: str | None = None
+    seconds: float = 0
+
+    def run(self) -> None:
         start = time.monotonic()
-        print(name, end="" if sys.stdout.isatty() else " ...\n", flush=True)
         # A lesson writes under its folder, and an installed folder is not the learner's.
-        is_installed = own_course() is None and packaged_course() in path.parents
-        problem = execute(notebook, Path.cwd() if is_installed else path.parent, name)
-        edition.add_notebook(notebook, path)
-        outcome = f"{'FAILED after' if problem else 'passed in'} {time.monotonic() - start:.0f} s"
-        if sys.stdout.isatty():
-            print("\r\x1b[K", end="")  # Wipes the line of progress.
-        print(f"{name} {outcome}", flush=True)
-        if problem:
-            failed.append(path.stem)
-            print(problem, file=sys.stderr)
+        is_installed = own_course() is None and packaged_course() in self.path.parents
+        folder = Path.cwd() if is_installed else self.path.parent
+        try:
+            self.problem = execute(self.notebook, folder, self.begin_cell)
+        finally:
+            self.kernel, self.seconds = None, time.monotonic() - start
+
+    def begin_cell(self, number: int, kernel: AsyncKernelManager) -> None:
+        self.cell, self.kernel = number, kernel
+        if self.is_cancelled:
+            raise DeadKernelError("The run was stopped.")
+
+    def cancel(self) -> None:
+        """Ranks and commands end with the kernel that started them."""
+        self.is_cancelled = True
+        if process := getattr(self.kernel and self.kernel.provisioner, "process", None):
+            process.kill()
+
+
+def show_progress(lessons: list[Lesson]) -> None:
+    places = [
+        f"{lesson.path.stem}: cell {lesson.cell} of {len(lesson.notebook.cells)}"
+        for lesson in lessons
+        if lesson.kernel
+    ]
+    line = " | ".join(places)[: shutil.get_terminal_size().columns - 1]
+    print(f"{WIPE_LINE}{line}", end="", flush=True)
+
+
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def side_by_side(lessons: list[Lesson], jobs: int, on_end: Callable[[Lesson], None]) -> None:
+    with ThreadPoolExecutor(jobs) as threads, sigterm_as_interrupt():
+        unfinished = {threads.submit(lesson.run): lesson for lesson in lessons}
+        try:
+            while unfinished:
+                for ended in wait(unfinished, timeout=0.5, return_when=FIRST_COMPLETED).done:
+                    ended.result()
+                    on_end(unfinished.pop(ended))
+                if sys.stdout.isatty():
+                    show_progress(lessons)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            for lesson in unfinished.values():
+                lesson.cancel()
+
+
+def run_lessons(paths: list[Path], build: Path, jobs: int = 1) -> bool:
+    """Run them all, even after one fails. True if none did."""
+    lessons = [Lesson(path, read_notebook(path)) for path in paths]
+    edition = Edition(writable_folder(build))
+    ended: list[Lesson] = []
+
+    def publish(lesson: Lesson) -> None:
+        ended.append(lesson)
+        edition.add_notebook(lesson.notebook, lesson.path)
+        outcome = f"{'FAILED after' if lesson.problem else 'passed in'} {lesson.seconds:.0f} s"
+        line = f"[{len(ended)}/{len(lessons)}] {lesson.path.stem} {outcome}"
+        print(WIPE_LINE + line if sys.stdout.isatty() else line, flush=True)
+        if lesson.problem:
+            print(lesson.problem, file=sys.stderr)
+
+    alone = [lesson for lesson in lessons if jobs == 1 or measures_time(lesson.notebook)]
+    together = [lesson for lesson in lessons if lesson not in alone]
+    print(
+        f"Running {len(lessons)}, up to {max(1, min(jobs, len(together)))} at a time.", flush=True
+    )
+    side_by_side(together, jobs, publish)
+    side_by_side(alone, 1, publish)
+    failed = [lesson.path.stem for lesson in lessons if lesson.problem]
     print(f"{len(lessons) - len(failed)} of {len(lessons)} ran. Read {edition.add_index()}")
     if failed:
         print(f"Failed: {', '.join(failed)}. `ddp-tutorial doctor` may say why.", file=sys.stderr)

@@ -109,3 +109,33 @@
       why: That is FSDP. DDP copies the model.
     - text: Yes, with no_sync
       why: That saves messages, not memory.
+
+- question: Each rank gives its own validation loss to ReduceLROnPlateau. What can happen?
+  answers:
+    - text: "Nothing: DDP keeps the ranks equal"
+      why: It averages gradients. It never looks at learning rates, or at weights.
+    - text: The ranks get different rates, and their weights part with no error
+      right: true
+      why: "Reduce a number before you act on it: lesson 14."
+    - text: The job hangs
+      why: All ranks still make the same calls, which is why nobody notices.
+
+- question: Two ranks have 100 and 900 tokens, and each calls backward on its mean loss. Is that one process's gradient?
+  answers:
+    - text: Yes, because DDP averages
+      why: It averages over ranks, and not over tokens.
+    - text: No, it is twice too large
+      why: The size is about right. It is the direction that differs.
+    - text: "No: each of the 100 has nine times the say of the others"
+      right: true
+      why: "Divide the sum by the tokens of the whole step: lesson 15."
+
+- question: A script uses Accelerate, Lightning or the Hugging Face Trainer, with a batch size of 32, on 8 GPUs. What is the global batch?
+  answers:
+    - text: "256"
+      right: true
+      why: "Underneath, each is DDP with a loader on every rank: lesson 16."
+    - text: "32"
+      why: That is so under nn.DataParallel, but by default in none of these.
+    - text: It differs among the three
+      why: They differ on the scheduler and on padding, but agree on this.

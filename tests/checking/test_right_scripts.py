@@ -371,10 +371,11 @@ def test_accelerate():
         ("templates/train_ddp.py", ["--epochs", "2"], USUAL | {"evaluation-count"}),
         ("templates/train_resumable.py", ["--epochs", "2"], USUAL | {"evaluation-count"}),
         ("templates/train_streaming.py", ["--epochs", "2"], STEPS | {"same-data"}),
+        ("templates/train_lm.py", ["--accumulate", "2", "--batch-size", "2"], STEPS | WEIGHTS),
         ("04_multi_gpu.py", ["2"], TRAINING | {"several-writers"}),
         ("06_fault_tolerance.py", ["2"], WEIGHTS | {"same-data", "several-writers"}),
     ],
-    ids=["train_ddp", "train_resumable", "train_streaming", "04", "06"],
+    ids=["train_ddp", "train_resumable", "train_streaming", "train_lm", "04", "06"],
 )
 def test_our_own_scripts(script, args, rules):
     assert_clean(check_script(SCRIPTS / script, args), rules)

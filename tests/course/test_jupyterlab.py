@@ -47,7 +47,7 @@ class Lab:
 
 
 @pytest.fixture
-def lab(cli, monkeypatch, tmp_path):
+def lab(browser, cli, monkeypatch, tmp_path):
     """Started by `make lab`, from a shell that does not have the environment on its PATH."""
     require(shutil.which("make"), "make")
     cli("init", ".")
@@ -65,7 +65,7 @@ def lab(cli, monkeypatch, tmp_path):
     options += [f"--IdentityProvider.token={token}", "--LabApp.extension_manager=readonly"]
     shell = ["env", f"PATH={os.defpath}", f"HOME={tmp_path}", "SHELL=/bin/bash"]
     make = [shutil.which("make"), "--assume-old=install", "lab", f"ARGS={words(*options)}"]
-    with Job() as job, browser_page() as (page, outside_requests):
+    with Job() as job, browser_page(browser) as (page, outside_requests):
         job.start(words(*shell, *make))
         yield Lab(page, job.wait_for(r"http://127.0.0.1:[1-9]\d*")[0], token)
         assert not outside_requests
@@ -147,11 +147,11 @@ def take_the_questionnaire(page, which, right_answers):
 def test_the_questionnaire_scores_both_rounds_and_a_double_click_gives_nothing_away(lab):
     lab.open_and_run("workshop/questionnaire.ipynb")
     scores = take_the_questionnaire(lab.page, BEFORE, right_answers=3)
-    assert scores == ["Before the workshop: 3 of 11", "After the workshop: not taken yet"]
+    assert scores == ["Before the workshop: 3 of 14", "After the workshop: not taken yet"]
 
     lab.open_and_run("workshop/questionnaire.ipynb")
-    scores = take_the_questionnaire(lab.page, AFTER, right_answers=11)
-    assert scores == ["Before the workshop: 3 of 11", "After the workshop: 11 of 11"]
+    scores = take_the_questionnaire(lab.page, AFTER, right_answers=14)
+    assert scores == ["Before the workshop: 3 of 14", "After the workshop: 14 of 14"]
 
     lab.page.locator(".jp-MarkdownCell h1").dblclick()
     lab.page.locator(".jp-MarkdownCell .cm-content").wait_for()
@@ -160,15 +160,15 @@ def test_the_questionnaire_scores_both_rounds_and_a_double_click_gives_nothing_a
         assert not [answer for answer in question["answers"] if answer["why"] in shown]
 
 
-def test_the_questionnaire_works_as_a_page_and_as_a_slide(cli):
+def test_the_questionnaire_works_as_a_page_and_as_a_slide(cli, browser):
     cli("init", ".")
     code, _, errors = cli("run", "notebooks/workshop/questionnaire.ipynb")
     assert code == 0, errors
-    with browser_page() as (page, outside_requests):
+    with browser_page(browser) as (page, outside_requests):
         page.goto(Path("build/questionnaire.html").absolute().as_uri())
-        assert take_the_questionnaire(page, BEFORE, 0)[BEFORE] == "Before the workshop: 0 of 11"
+        assert take_the_questionnaire(page, BEFORE, 0)[BEFORE] == "Before the workshop: 0 of 14"
         page.goto(Path("build/questionnaire.slides.html").absolute().as_uri())
-        assert take_the_questionnaire(page, AFTER, 7)[AFTER] == "After the workshop: 7 of 11"
+        assert take_the_questionnaire(page, AFTER, 7)[AFTER] == "After the workshop: 7 of 14"
         assert not outside_requests
 
 

@@ -8,9 +8,10 @@ import nbformat
 import pytest
 
 from ddp_tutorial import lab
-from ddp_tutorial.course.lessons import lessons_in, read_cells
+from ddp_tutorial.course.lessons import find_lesson, lessons_in, read_cells
 from ddp_tutorial.course.pages import Edition
-from support import ROOT
+from ddp_tutorial.course.run import execute, read_notebook
+from support import ROOT, require
 from support.browser import browser_page
 
 WORKSHOP = ("opening", "capstone", "questionnaire")
@@ -29,13 +30,13 @@ def git(*args):
     return subprocess.run(["git", *args], check=True, capture_output=True, text=True).stdout
 
 
-def assert_fit_to_show(build, stem):
+def assert_fit_to_show(browser, build, stem):
     """In a real browser with no network: whole links, and slides that fit at a readable size."""
     pages = {path.name for path in build.iterdir()} | {f"{p.stem}.html" for p in LESSONS}
     for path in build.iterdir():
         links = re.findall(r'<a href="([^":#]+)["#]', path.read_text())
         assert set(links) <= pages | {"index.html"}, path
-    with browser_page() as (page, outside_requests):
+    with browser_page(browser) as (page, outside_requests):
         page.goto((build / f"{stem}.slides.html").absolute().as_uri())
         for box in page.evaluate(SLIDE_BOXES):
             assert box["fits"] and box["scale"] > 0.5, box
@@ -51,7 +52,7 @@ def slow_if_about_clusters(lesson):
 
 
 @pytest.mark.parametrize("lesson", [slow_if_about_clusters(lesson) for lesson in LESSONS])
-def test_it_executes_alone_and_leaves_git_clean(lesson, cli):
+def test_it_executes_alone_and_leaves_git_clean(lesson, cli, browser):
     cli("init", ".")
     git("init")
     git("add", ".")
@@ -70,13 +71,14 @@ def test_it_executes_alone_and_leaves_git_clean(lesson, cli):
             assert output.metadata["image/png"]["alt"]
     texts = [output.get("data", {}).get("text/plain", output.get("text", "")) for output in outputs]
     assert not [text for text in texts if re.search(r"\w+Warning|\[[WE]\d{4} ", text)]
+    require(not [text for text in texts if "%pip install" in text], "the extra `frameworks`")
     exercises = sum("exercise" in cell.metadata.get("tags", []) for cell in executed.cells)
     assert sum("Not yet" in text for text in texts) == exercises + (lesson.stem == "capstone")
     most = {"02": 5, "08": 4}.get(lesson.name[:2], 3)  # The ring's steps, and the job file.
     assert 2 <= exercises <= most or not "01" <= lesson.name < "99"
     Path("build").mkdir()
     Edition(Path("build")).add_notebook(executed, lesson)
-    assert_fit_to_show(Path("build"), lesson.stem)
+    assert_fit_to_show(browser, Path("build"), lesson.stem)
 
 
 @each_lesson
@@ -111,6 +113,23 @@ def test_it_has_one_import_path_and_every_assert_says_what_it_means(lesson):
 def test_it_ends_with_sources_to_read(lesson):
     ending = "\n".join(cell["source"] for cell in read_cells(lesson)[-2:])
     assert 2 <= ending.partition("## Read next")[2].count("](https://") <= 3
+
+
+@each_lesson
+def test_a_script_that_it_writes_can_be_imported_by_a_loaders_worker(lesson):
+    """As happens on macOS, and from Python 3.14 on."""
+    for cell in read_cells(lesson):
+        assert not re.search(r"(?m)^\w+\.main\(", cell["source"])
+
+
+@pytest.mark.slow
+def test_lesson_16_passes_without_the_frameworks_and_says_how_to_get_them():
+    notebook = read_notebook(find_lesson("16"))
+    hide = "import sys; sys.modules.update(accelerate=None, lightning=None, transformers=None)"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(hide))
+    assert execute(notebook, Path.cwd()) is None
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("%pip install" in output.get("text", "") for output in outputs) == 3
 
 
 def test_every_name_of_the_lab_exists():

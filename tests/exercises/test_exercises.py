@@ -21,11 +21,11 @@ from support import ROOT
 SOLUTIONS = ROOT / "notebooks/solutions"
 CASES = Path(__file__).with_name("exercise_cases")
 TESTED_APART = {"capstone", "gpu_job_file"}  # Their answers are files, and they have test files.
-PREDICTIONS = {"steps_in_an_epoch", "steps_on_four_ranks", "node_rank_flag"}
+PREDICTIONS = {"steps_in_an_epoch", "steps_on_four_ranks", "node_rank_flag", "steps_until_decayed"}
 
 OTHER_ANSWERS, ALSO_RIGHT, MISTAKES = {}, {}, {}
-for part in ("core", "ring", "replicas", "nodes", "real_jobs", "clusters", "mastery"):
-    cases = runpy.run_path(str(CASES / f"{part}.py"))
+for part in sorted(set(CASES.glob("*.py")) - {CASES / "capstone.py"}):
+    cases = runpy.run_path(str(part))
     OTHER_ANSWERS |= {name: cases[name] for name in cases["MISTAKES"]}
     ALSO_RIGHT |= cases.get("ALSO_RIGHT", {})
     MISTAKES |= cases["MISTAKES"]
@@ -97,6 +97,20 @@ def test_a_result_of_the_wrong_kind_does_not_break_the_judge(name):
     for result in None, [[1, 2], ["three"]], torch.zeros(2, 7):
         verdict = check(name, lambda *_, result=result: result)
         assert verdict.status == "wrong" and "Your code failed" not in verdict.message, verdict
+
+
+@pytest.mark.parametrize(
+    "old, new, passed",
+    [
+        ("weight.register_post_accumulate_grad_hook(self.gradient_is_ready)", "pass", 1),
+        ("super().__init__()", "super().__init__(); bucket_size = 1", 2),
+        ("def no_sync", "def not_begun", 3),
+    ],
+)
+def test_a_ddp_class_that_is_right_so_far_is_told_its_next_stage(old, new, passed):
+    verdict = verdict_on("MyDDP", edited_solution("MyDDP", old, new))
+    assert verdict.status == "not yet", verdict
+    assert f"{passed} of 4 stages pass. Stage {passed + 1}" in verdict.message
 
 
 def test_a_deadlock_is_shown_with_advice_that_can_be_followed(monkeypatch):

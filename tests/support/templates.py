@@ -38,6 +38,13 @@ def build_data():
     train_set, test_set = plain_data()
     return Augmented(train_set, range(1025)), torch.utils.data.Subset(test_set, range(101))
 """
+TINY_GPT = ("--width", 16, "--layers", 1, "--context", 32, "--batch-size", 2, "--warmup", 2)
+GPT_WITH_DROPOUT = """
+def build_model(args):
+    model = GPT(256, args.context, args.width, args.layers, args.heads)
+    model.blocks.append(nn.Dropout(0.2))
+    return model
+"""
 AFTER_STEP = """
 import itertools, signal, time
 from torch.optim.optimizer import register_optimizer_step_post_hook

@@ -12,7 +12,7 @@ from ddp_tutorial.launching.shell import run
 from support import SCRIPTS, accuracy, words
 from support.environments import environment_with_only, with_requirements
 
-LONGEST = {"single": 90, "ddp": 140, "resumable": 240, "streaming": 280}
+LONGEST = {"single": 90, "ddp": 140, "resumable": 240, "streaming": 280, "lm": 320}
 FILES = sorted([*SCRIPTS.glob("templates/*.py"), *SCRIPTS.glob("standalone/*.py")])
 
 
@@ -61,6 +61,8 @@ def test_what_a_template_takes_over_from_the_one_before_is_unchanged():
     ]:
         before, after = functions(old), functions(new)
         assert {name for name in before if before[name] != after.get(name)} == changed
+    for name in ("join_group", "save_atomically", "sum_over_ranks", "from_all_ranks", "main"):
+        assert functions("lm")[name] == functions("resumable")[name]
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -82,8 +84,12 @@ def test_copied_alone_it_trains_in_a_bare_environment(path, tmp_path_factory):
     ranks = 1 if path.stem == "train_single" else 2
     launcher = f"torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}"
     is_template = path.parent.name == "templates"
-    epochs = "" if is_template else "5"
-    output = run(f"{words(python)} -m {launcher} {path.name} {epochs} --out 'mes résultats'")
+    length = {"train_lm": "--steps 100"}.get(path.stem, "" if is_template else "5")
+    output = run(f"{words(python)} -m {launcher} {path.name} {length} --out 'mes résultats'")
+    if path.stem == "train_lm":
+        assert float(output.partition("Test loss: ")[2].split()[0]) < 2.8
+        assert Path("mes résultats/model.pt").is_file()
+        return
     assert accuracy(output) >= 0.75
     if is_template:
         assert output.splitlines()[-1].startswith("Test accuracy")

@@ -12,6 +12,8 @@ from ddp_tutorial.course.exercises import (
     job_file,
     mastery,
     nodes,
+    own_ddp,
+    own_work,
     real_jobs,
     replicas,
     ring,
@@ -22,7 +24,19 @@ from ddp_tutorial.launching.reports import HangError, RankError
 
 __all__ = ["check"]
 # Importing one registers its judges.
-PARTS = (core, ring, replicas, nodes, real_jobs, clusters, job_file, mastery, capstone)
+PARTS = (
+    core,
+    ring,
+    replicas,
+    nodes,
+    real_jobs,
+    clusters,
+    job_file,
+    mastery,
+    own_ddp,
+    own_work,
+    capstone,
+)
 MARKS = {"passed": "✓ Passed.", "not yet": "○ Not yet.", "wrong": "✗ Not quite."}
 FILL_IT_IN = "Fill in the cell above, run it, and run this one again."
 # In a traceback or a rank's stack: a line that names a judge's file, and the code quoted below it.
