@@ -128,7 +128,7 @@
       why: The size is about right. It is the direction that differs.
     - text: "No: each of the 100 has nine times the say of the others"
       right: true
-      why: "Divide the sum by the tokens of the whole step: lesson 15."
+      why: "Divide the sum by all ranks' tokens, and multiply by the world size: lesson 15."
 
 - question: A script uses Accelerate, Lightning or the Hugging Face Trainer, with a batch size of 32, on 8 GPUs. What is the global batch?
   answers:

@@ -33,6 +33,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 def build_model(args):
     """Replace with your own: any module that scores, at each place, the token that comes next."""
     # For a Hugging Face causal model, use these lines and build_tokenizer's, and a lower --lr.
+    # assert build_tokenizer()[0] is not str.encode, "Swap the tokenizer too."
     # from transformers import AutoModelForCausalLM
     # model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
     # model.register_forward_hook(lambda _model, _inputs, output: output.logits)
@@ -80,8 +81,9 @@ def parse_args(argv):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="runs/train_lm")
     args = parser.parse_args(argv)
-    if any(value < 1 for name, value in vars(args).items() if f"--{name}" in sizes | counts):
-        parser.error("Sizes and counts must be 1 or more.")
+    for flag in sizes | counts:
+        if vars(args)[flag.removeprefix("--").replace("-", "_")] < 1:
+            parser.error(f"{flag} must be 1 or more.")
     return args
 
 
@@ -219,8 +221,9 @@ def train(args, device):
     fixed = ("context", "width", "layers", "heads", "steps", "lr", "warmup", "precision", "seed")
     settings = {name: vars(args)[name] for name in fixed} | {"text": hash(tuple(train_set))}
     settings |= {"global batch": args.batch_size * args.accumulate * size, "format": 1}
-    if any(theirs != settings for theirs in from_all_ranks(settings)):
-        raise SystemExit(f"Rank {rank} has {settings}. Give all ranks the same text and flags.")
+    mine = settings | {"save every": args.save_every, "batch size": args.batch_size}
+    if any(theirs != mine for theirs in from_all_ranks(mine)):
+        raise SystemExit(f"Rank {rank} has {mine}. Give all ranks the same text and flags.")
     path = args.out / "snapshot.pt"
     first_step = load_snapshot(path, parts, settings)
 

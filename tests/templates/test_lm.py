@@ -92,8 +92,9 @@ def test_a_text_that_will_not_do(contents, message):
 
 def test_sizes_that_will_not_do(book, capsys):
     assert "16 cannot be shared by 3 heads" in refusal(*book, "--heads", 3)
-    refusal(*book, "--accumulate", 0)
-    assert "must be 1 or more" in capsys.readouterr().out
+    for flag in ("--accumulate", "--batch-size", "--save-every"):
+        refusal(*book, flag, 0)
+        assert f"{flag} must be 1 or more" in capsys.readouterr().out
 
 
 def test_any_split_of_the_global_batch_is_one_plain_loop(book, capsys):
@@ -163,11 +164,12 @@ def test_another_runs_snapshot_is_refused_and_kept(book):
     assert Path("runs/train_lm/snapshot.pt").read_bytes() == before
 
 
-def test_ranks_with_different_texts_are_refused(book):
+@pytest.mark.parametrize("change", ["--text other.txt", "--save-every 3", "--lr 0.1"])
+def test_ranks_with_different_texts_or_flags_are_refused(book, change):
     Path("other.txt").write_text("\n\n".join(paragraphs(299)), encoding="utf-8")
 
     def train():
-        other = ["--text", "other.txt"] if os.environ["RANK"] == "1" else []
+        other = change.split() if os.environ["RANK"] == "1" else []
         runpy.run_path(str(SCRIPT))["main"]([*map(str, book), *other])
 
     with pytest.raises(RankError, match="the same text and flags"):
@@ -195,7 +197,7 @@ def test_the_swap_in_its_comments_trains_a_hugging_face_model(book, capsys):
         GPT2LMHeadModel(config).save_pretrained("tiny")
 
     launch(save_model, nprocs=1)
-    code = r"(?m)^    # ((?:from|return) \S+ ?[^.]|\w+ = |model\.reg)"
+    code = r"(?m)^    # ([a-z])"  # Comments in words begin with a capital.
     swapped = re.sub(code, r"    \1", SCRIPT.read_text()).replace("distilbert/distilgpt2", "tiny")
     Path("swapped.py").write_text(swapped)
     for ranks in (1, 2):
