@@ -197,8 +197,9 @@ def test_the_swap_in_its_comments_trains_a_hugging_face_model(book, capsys):
         GPT2LMHeadModel(config).save_pretrained("tiny")
 
     launch(save_model, nprocs=1)
-    code = r"(?m)^    # ([a-z])"  # Comments in words begin with a capital.
-    swapped = re.sub(code, r"    \1", SCRIPT.read_text()).replace("distilbert/distilgpt2", "tiny")
+    users_part, _, rest = SCRIPT.read_text().partition("def parse_args")
+    users_part = re.sub(r"(?m)^    # ([a-z])", r"    \1", users_part)  # Words begin with a capital.
+    swapped = users_part.replace("distilbert/distilgpt2", "tiny") + "def parse_args" + rest
     Path("swapped.py").write_text(swapped)
     for ranks in (1, 2):
         flags = (*book, "--batch-size", 4 // ranks, "--lr", 0.001, "--out", ranks)
