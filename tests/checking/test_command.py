@@ -220,6 +220,8 @@ def test_no_process_and_no_folder_is_left(ending, tmp_path):
         checker = subprocess.Popen(
             [sys.executable, "-m", "ddp_tutorial", "check", f"--timeout={limit}", "train.py"],
             env={**os.environ, "TMPDIR": temp},
+            # A shell's background job ignores Ctrl-C, and its children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
         def family():

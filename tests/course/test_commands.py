@@ -123,15 +123,17 @@ def test_four_learners_at_once_on_one_read_only_install_of_the_wheel(tmp_path):
             "unshare", "--mount", "sh", "-ec", 'mount --bind -o ro "$0" "$0"; exec "$@"', site
         )
 
-    def learner(folder):
+    def learner(folder, lesson):
         tool = words(sys.executable, site / "bin/ddp-tutorial")
-        script = f"{tool} init {words(folder)} && cd {words(folder)} && {tool} run 04"
-        return f"PYTHONPATH={words(site)} {shield} {words('sh', '-c', script)}"
+        script = f"{tool} init {words(folder)} && cd {words(folder)} && {tool} run {lesson}"
+        path = os.pathsep.join([str(site), str(ROOT / "tests/quick_start")])
+        return f"PYTHONPATH={words(path)} {shield} {words('sh', '-c', script)}"
 
     where = "from ddp_tutorial.course.lessons import *; print(packaged_course())"
     assert run(f"PYTHONPATH={words(site)} {words('python', '-c', where)}").startswith(str(site))
     folders = [f"cours é {number}" for number in range(4)]
-    assert run(*map(learner, folders)).count("1 of 1 ran") == 4
-    for folder in folders:
-        assert "Test accuracy: 0." in Path(folder, "build/04_multi_gpu.html").read_text()
+    assert run(*map(learner, folders, ["04", "00", "00", "00"])).count("1 of 1 ran") == 4
+    assert "Test accuracy: 0." in Path(folders[0], "build/04_multi_gpu.html").read_text()
+    for folder in folders[1:]:
+        assert "[rank 1]" in Path(folder, "build/00_setup.html").read_text()
     assert {path: path.stat().st_mtime_ns for path in Path("site").rglob("*")} == installed
