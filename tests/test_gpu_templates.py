@@ -9,7 +9,7 @@ import pytest
 
 from ddp_tutorial import RankError
 from ddp_tutorial.launching.shell import Job, run
-from support import accuracy, load, torchrun, words
+from support import ROOT, accuracy, load, torchrun, words
 from support.templates import (
     AWKWARD_DATA,
     AWKWARD_MODEL,
@@ -146,7 +146,8 @@ def test_with_a_gpu_for_each_rank_a_stopped_run_resumes_exactly(name, ranks, cap
 @one_and_two
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_language_model_learns_and_resumes_exactly(precision, ranks, capsys):
-    flags = [*TINY_GPT, "--steps", 12, "--accumulate", 2, "--precision", precision]
+    text = ROOT / "tests/formats/v1/train_lm/text.txt"
+    flags = [*TINY_GPT, "--text", text, "--steps", 12, "--accumulate", 2, "--precision", precision]
 
     def train(out, after_step):
         script = edited("train_lm.py", GPT_WITH_DROPOUT, DETERMINISTIC, after_step)

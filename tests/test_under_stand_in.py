@@ -18,7 +18,8 @@ PACKAGES = ("torch", "torchvision", "pytest", "cloudpickle", "psutil", "webdatas
 def under_stand_in(gpus, *words):
     python = environment_with_only(Path("bare").absolute(), PACKAGES)
     variables = {"STAND_IN_GPUS": str(gpus), "PYTHONPATH": f"{ROOT}:{ROOT}/tests/stand_in"}
-    inherited = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    not_for_it = ("CUDA_VISIBLE_DEVICES", "PYTEST_ADDOPTS")
+    inherited = {name: text for name, text in os.environ.items() if name not in not_for_it}
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
     command += [f"--basetemp={Path('work').absolute()}", *words]
     done = subprocess.run(command, env=inherited | variables, capture_output=True, text=True)

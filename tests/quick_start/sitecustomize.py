@@ -1,7 +1,7 @@
 """On PYTHONPATH in the tests, which start Python and import torch about a thousand times.
 
 A third of that import is the garbage collector going over objects that are all still in use. It is
-paused meanwhile, and works as usual afterwards.
+paused meanwhile, and afterwards looks only at newer objects.
 """
 
 import gc
@@ -17,8 +17,7 @@ def execute_without_collecting(loader, module):
     try:
         execute(loader, module)
     finally:
-        if module.__name__ == "torch":  # By the time of the other, a model or a group may exist.
-            gc.freeze()
+        gc.freeze()
         gc.enable()
 
 
