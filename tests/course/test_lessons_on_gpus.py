@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+from itertools import takewhile
 from pathlib import Path
 
 import nbformat
@@ -73,6 +74,9 @@ def test_they_pass_and_say_what_they_chose(number, gpus, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     notebook = nbformat.read(find_lesson(number), as_version=4)
     notebook.cells = gpu_cells(notebook)
+    if gpus == 1 and number in ("05", "06"):
+        # From there on they are jobs on the CPU, which test_lessons.py has run. In 04, one is kept.
+        notebook.cells = list(takewhile(lambda cell: " = run(" not in cell.source, notebook.cells))
 
     problem = execute(notebook, Path.cwd())
 
