@@ -63,6 +63,10 @@ def gpu_cells(notebook):
     return chosen
 
 
+def starts_a_job(cell):
+    return "gpu" in cell.metadata.get("tags", []) and " = run(" in cell.source
+
+
 @pytest.mark.parametrize("gpus", [1, 2])
 @pytest.mark.parametrize("number", ON_GPUS)
 def test_they_pass_and_say_what_they_chose(number, gpus, monkeypatch):
@@ -73,10 +77,10 @@ def test_they_pass_and_say_what_they_chose(number, gpus, monkeypatch):
     monkeypatch.setenv("STAND_IN_GPUS", str(gpus))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     notebook = nbformat.read(find_lesson(number), as_version=4)
-    notebook.cells = gpu_cells(notebook)
     if gpus == 1 and number in ("05", "06"):
         # From there on they are jobs on the CPU, which test_lessons.py has run. In 04, one is kept.
-        notebook.cells = list(takewhile(lambda cell: " = run(" not in cell.source, notebook.cells))
+        notebook.cells = list(takewhile(lambda cell: not starts_a_job(cell), notebook.cells))
+    notebook.cells = gpu_cells(notebook)
 
     problem = execute(notebook, Path.cwd())
 
