@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Installs Slurm and a container runtime from Debian, and Kubernetes and Apptainer from conda-forge.
 set -euo pipefail
+# shellcheck source=tests/cluster/tools.sh
+source "$(dirname "$0")/tools.sh"
 
 packages=(slurmctld slurmd slurm-client munge containerd runc containernetworking-plugins buildah iproute2)
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then

@@ -7,8 +7,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 export REPO=${here%/tests/cluster}
 [[ $(id -u) == 0 ]] || { echo "The cluster tests make namespaces. Run them as root." >&2; exit 2; }
 
-tools=${XDG_CACHE_HOME:-$HOME/.cache}/ddp-tutorial
-export KUBERNETES_TOOLS=$tools/kubernetes-1.34.3 APPTAINER_TOOLS=$tools/apptainer-1.4.5
+# shellcheck source=tests/cluster/tools.sh
+source "$here/tools.sh"
 "$here/install.sh"
 export PATH=$REPO/.venv/bin:$PATH:$KUBERNETES_TOOLS/bin:$APPTAINER_TOOLS/bin
 
