@@ -13,6 +13,7 @@ from typing import Any
 from IPython.display import Markdown, display
 
 from ddp_tutorial.bundling.source import split_imports
+from ddp_tutorial.course.book.markup import fenced
 from ddp_tutorial.course.export import script_parts
 from ddp_tutorial.course.kernel_templates import template_path
 from ddp_tutorial.course.lessons import find_lesson
@@ -27,8 +28,7 @@ DIFF_STYLES = {
 
 
 def show_code(text: str, language: str) -> None:
-    fence = "`" * (3 + text.count("```") * 3)
-    display(Markdown(f"{fence}{language}\n{text.rstrip()}\n{fence}"))
+    display(Markdown(fenced(text, language)))
 
 
 def show_source(*objects: Any) -> None:
@@ -47,7 +47,9 @@ def show_diff(old: str, new: str) -> str:
         f'<div style="{DIFF_STYLES.get(line[0], "")}">{html.escape(line)}</div>' for line in lines
     ]
     diff = "\n".join(lines)
-    display({"text/html": f"<pre>{''.join(rows)}</pre>", "text/plain": diff}, raw=True)
+    # JupyterLab takes the HTML. The book and the slides colour the Markdown in their own way.
+    forms = {"text/html": f"<pre>{''.join(rows)}</pre>", "text/markdown": fenced(diff, "diff")}
+    display(forms | {"text/plain": diff}, raw=True)
     return diff
 
 

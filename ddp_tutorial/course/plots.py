@@ -42,7 +42,7 @@ def figure(
 def show(alt: str) -> None:
     """Display the figure on white, so that it suits a dark theme too. `alt` describes it."""
     drawing, png = plt.gcf(), io.BytesIO()
-    drawing.savefig(png, format="png", dpi=150, facecolor="white")
+    drawing.savefig(png, format="png", dpi=200, facecolor="white")
     plt.close(drawing)
     width = round(drawing.get_figwidth() * 100)
     display(Image(png.getvalue(), width=width, metadata={"alt": alt}))  # IPython 7 has no alt=.
@@ -75,7 +75,7 @@ def rank_rows(
         for position, value in enumerate(values):
             edge = "black" if (rank, position) in marked else "none"
             ax.add_patch(Rectangle((position, rank - 0.4), 0.92, 0.8, fc=fill, ec=edge, lw=2))
-            ax.text(position + 0.46, rank, f"{value:g}", ha="center", va="center", fontsize=9)
+            ax.text(position + 0.46, rank, f"{value:g}", ha="center", va="center")
     ax.set(xlim=(-0.1, max(1, *map(len, lists))), ylim=(len(rows) - 0.5, -0.5), xticks=[])
     ax.set_yticks(range(len(rows)), [f"rank {rank}" for rank in range(len(rows))])
     ax.set_title(title, loc="left")
@@ -105,7 +105,7 @@ def nodes(places: Sequence[dict[str, int]]) -> Axes:
 def pictures(images: Sequence[torch.Tensor], captions: Sequence[str]) -> None:
     for ax, image, caption in zip(figure(len(images), size=(8, 1.5)), images, captions):
         ax.imshow(image[0], cmap="gray_r")
-        ax.set_title(caption, fontsize=9)
+        ax.set_title(caption)
         ax.axis("off")
 
 
@@ -150,6 +150,6 @@ def arrow(
     ax.annotate("", end, start, arrowprops=look | {"shrinkA": 1, "shrinkB": 1, "linewidth": 1.2})
     x, y = (start[0] + end[0]) / 2, (start[1] + end[1]) / 2
     if abs(end[1] - start[1]) > abs(end[0] - start[0]):
-        ax.text(x + 0.08, y, text, va="center", fontsize=9)
+        ax.text(x + 0.08, y, text, va="center")
     else:
-        ax.text(x, y + 0.06, text, ha="center", va="bottom", fontsize=9)
+        ax.text(x, y + 0.06, text, ha="center", va="bottom")
