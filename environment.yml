@@ -13,10 +13,15 @@ dependencies:
   - filelock
   - jupyter
   - matplotlib-base>=3.7
+  - myst-nb>=1.3
   - nbclient>=0.10
   - nbconvert>=7.16
   - pip
   - psutil
   - pyyaml
+  - sphinx-book-theme>=1.1.4
+  - sphinx-copybutton
   - tensorboard
   - tqdm
+  - pip:
+      - sphinx-revealjs~=3.2.1

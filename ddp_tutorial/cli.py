@@ -90,7 +90,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("folder", metavar="DIR", type=Path)
 
     lesson_help = "a number such as 04, or a notebook's path; all lessons if left out"
-    add = command(run, "execute lessons, and write them as HTML to build/").add_argument
+    add = command(run, "execute lessons, and write the book and the slides to build/").add_argument
     add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
     add("--jobs", metavar="N", type=int, help="lessons at a time; by default, as many as fit")
 

@@ -2,23 +2,17 @@
 
 from pathlib import Path
 
-from ddp_tutorial.course.lessons import packaged_course
+from ddp_tutorial.course.lessons import LITTER_ENDING, LITTER_FOLDERS, files_of, packaged_course
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import atomic_write
 
-IGNORED = ("runs/", "build/", "__pycache__/", ".ipynb_checkpoints/", "*.nbconvert.ipynb")
+IGNORED = (*(f"{name}/" for name in LITTER_FOLDERS), f"*{LITTER_ENDING}")
 
 
 def course_files() -> dict[Path, bytes]:
     course = packaged_course()
     files = {Path(".gitignore"): "".join(f"{pattern}\n" for pattern in IGNORED).encode()}
-    for part in ("notebooks", "scripts", "docs"):
-        for path in sorted((course / part).rglob("*")):
-            relative = path.relative_to(course)
-            litter = any(f"{name}/" in IGNORED for name in relative.parts)
-            if path.is_file() and not litter and not path.name.endswith(".nbconvert.ipynb"):
-                files[relative] = path.read_bytes()
-    return files
+    return files | {path.relative_to(course): path.read_bytes() for path in files_of(course)}
 
 
 def init_course(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Where the lessons are."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from ddp_tutorial.errors import UsageError
 
 LESSON_FILE = re.compile(r"\d\d_\w+\.ipynb")
+LITTER_FOLDERS = ("runs", "build", "__pycache__", ".ipynb_checkpoints")
+LITTER_ENDING = ".nbconvert.ipynb"
 
 
 def packaged_course() -> Path:
@@ -19,6 +22,16 @@ def packaged_course() -> Path:
 def lessons_in(course: Path) -> list[Path]:
     notebooks = course.glob("notebooks/*.ipynb")
     return sorted(path for path in notebooks if LESSON_FILE.fullmatch(path.name))
+
+
+def files_of(course: Path) -> list[Path]:
+    """Its notebooks, scripts and docs, without what running them leaves behind."""
+    found = []
+    for part in ("notebooks", "scripts", "docs"):
+        for folder, subfolders, names in os.walk(course / part):
+            subfolders[:] = [name for name in subfolders if name not in LITTER_FOLDERS]
+            found += [Path(folder, name) for name in names if not name.endswith(LITTER_ENDING)]
+    return sorted(path for path in found if path.is_file())
 
 
 def own_course() -> Path | None:

@@ -1,4 +1,4 @@
-"""Executing lessons without a browser, and keeping the result as HTML."""
+"""Executing lessons without a browser, and building the book from the result."""
 
 import re
 import shutil
@@ -19,9 +19,10 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
-from ddp_tutorial.course.lessons import own_course, packaged_course, read_cells, read_notebook_text
-from ddp_tutorial.course.pages import Edition
-from ddp_tutorial.errors import UsageError
+from ddp_tutorial.course.book.building import build_book
+from ddp_tutorial.course.book.executed import keep, page_of_notebook
+from ddp_tutorial.course.lessons import own_course, packaged_course
+from ddp_tutorial.course.notebooks import read_notebook
 from ddp_tutorial.files import writable_folder
 from ddp_tutorial.machine import usable_cores, usable_memory
 
@@ -36,16 +37,6 @@ class ThisPython(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         return KernelSpec(argv=argv, language="python", display_name="Python 3")
-
-
-def read_notebook(path: Path) -> nbformat.NotebookNode:
-    read_cells(path)
-    try:
-        return nbformat.reads(read_notebook_text(path), as_version=4)
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
-        raise UsageError(
-            f"{path} is not a valid notebook ({error}). Save it from Jupyter."
-        ) from None
 
 
 def execute(
@@ -155,12 +146,12 @@ def side_by_side(lessons: list[Lesson], jobs: int, on_end: Callable[[Lesson], No
 def run_lessons(paths: list[Path], build: Path, jobs: int = 1) -> bool:
     """Run them all, even after one fails. True if none did."""
     lessons = [Lesson(path, read_notebook(path)) for path in paths]
-    edition = Edition(writable_folder(build))
+    writable_folder(build)
     ended: list[Lesson] = []
 
     def publish(lesson: Lesson) -> None:
         ended.append(lesson)
-        edition.add_notebook(lesson.notebook, lesson.path)
+        keep(lesson.notebook, lesson.path, build)
         outcome = f"{'FAILED after' if lesson.problem else 'passed in'} {lesson.seconds:.0f} s"
         line = f"[{len(ended)}/{len(lessons)}] {lesson.path.stem} {outcome}"
         print(WIPE_LINE + line if sys.stdout.isatty() else line, flush=True)
@@ -175,7 +166,12 @@ def run_lessons(paths: list[Path], build: Path, jobs: int = 1) -> bool:
     side_by_side(together, jobs, publish)
     side_by_side(alone, 1, publish)
     failed = [lesson.path.stem for lesson in lessons if lesson.problem]
-    print(f"{len(lessons) - len(failed)} of {len(lessons)} ran. Read {edition.add_index()}")
+    print("Building the book and the slides.", flush=True)
+    with sigterm_as_interrupt():
+        for warning in build_book(build):
+            print(warning, file=sys.stderr)
+    page = page_of_notebook(paths[0]) if len(paths) == 1 else "index"
+    print(f"{len(lessons) - len(failed)} of {len(lessons)} ran. Read {build / page}.html")
     if failed:
         print(f"Failed: {', '.join(failed)}. `ddp-tutorial doctor` may say why.", file=sys.stderr)
     return not failed

@@ -9,7 +9,6 @@ import pytest
 
 from ddp_tutorial import lab
 from ddp_tutorial.course.lessons import find_lesson, lessons_in, read_cells
-from ddp_tutorial.course.pages import Edition
 from ddp_tutorial.course.run import execute, read_notebook
 from support import ROOT, require
 from support.browser import browser_page

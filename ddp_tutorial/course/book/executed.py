@@ -1,0 +1,97 @@
+"""The executed notebooks, kept in the build so that running one lesson loses no other's outputs."""
+
+import base64
+import copy
+import mimetypes
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import nbformat
+from nbformat import NotebookNode
+
+from ddp_tutorial.course.lessons import own_course, packaged_course
+from ddp_tutorial.files import writable_folder, write_text
+
+FOLDER = "executed"
+SPHINX_PAGES = ("index", "search", "genindex")
+ON_EVERY_MACHINE = ("/", "/tmp", "/usr", "/usr/local")
+PICTURE = re.compile(r"(!\[[^\]]*\]\()([^()\s]+)")
+
+
+def page_of_notebook(path: Path) -> str:
+    return f"{path.stem}-notebook" if path.stem in SPHINX_PAGES else path.stem
+
+
+def keep(notebook: NotebookNode, source: Path, build: Path) -> None:
+    """Store a copy that needs no file beside it, and names no folder of this machine."""
+    notebook = copy.deepcopy(notebook)
+    hide_paths = path_hider(source)
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = with_pictures_inside(cell, source.parent)
+        for output in cell.get("outputs", []):
+            output.update(map_texts(output, hide_paths))
+    folder = writable_folder(build / FOLDER)
+    write_text(folder / f"{page_of_notebook(source)}.ipynb", nbformat.writes(notebook))
+
+
+def kept(build: Path) -> dict[str, NotebookNode]:
+    paths = sorted((build / FOLDER).glob("*.ipynb"))
+    return {path.stem: nbformat.read(path, as_version=4) for path in paths}
+
+
+def path_hider(source: Path) -> Callable[[str], str]:
+    stand_ins = {
+        source.parent: "/path/to/notebooks",
+        Path.cwd(): "/path/to/course",
+        Path(__file__).parents[3]: "/path/to/packages",
+        packaged_course(): "/path/to/course",
+        own_course() or packaged_course(): "/path/to/course",
+        Path(tempfile.gettempdir()): "/tmp",
+        Path(sys.base_prefix): "/path/to/python",
+        Path(sys.prefix): "/path/to/venv",
+        Path.home(): "/path/to/home",
+    }
+    names = {
+        str(spelling): name
+        for folder, name in stand_ins.items()
+        for spelling in (folder, folder.resolve())
+        if str(spelling) not in ON_EVERY_MACHINE
+    }
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    # A traceback colours its paths, so one may follow the "m" that ends a colour code.
+    whole_folder = re.compile(rf"(?:(?<![\w.])|(?<=\dm))(?:{longest_first})(?![\w-])")
+    return lambda text: whole_folder.sub(lambda found: names[found[0]], text)
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: item if key.startswith("image/") else map_texts(item, change)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def with_pictures_inside(cell: NotebookNode, folder: Path) -> str:
+    attachments = cell.pop("attachments", {})
+
+    def embed(found: re.Match) -> str:
+        target = unquote(found[2])
+        if attached := attachments.get(target.removeprefix("attachment:")):
+            kind, encoded = next(iter(attached.items()))
+        elif ":" not in target and (folder / target).is_file():
+            kind = mimetypes.guess_type(target)[0]
+            encoded = base64.b64encode((folder / target).read_bytes()).decode()
+        else:
+            return found[0]
+        return f"{found[1]}data:{kind};base64,{''.join(encoded.split())}"
+
+    return PICTURE.sub(embed, cell.source)

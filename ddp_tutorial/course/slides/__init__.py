@@ -1,0 +1,1 @@
+"""A reveal.js deck for each executed notebook."""

@@ -1,0 +1,37 @@
+"""A deck for a notebook that has no outline, by Jupyter's slide types."""
+
+from nbformat import NotebookNode
+
+from ddp_tutorial.course.slides.listings import Excerpt, listing
+from ddp_tutorial.course.slides.outline import Slide, markdown_reader, plain_fence
+from ddp_tutorial.course.slides.outputs import other_outputs, pictures
+
+
+def slides_from_cells(notebook: NotebookNode) -> list[Slide]:
+    """A cell with no type starts a slide."""
+    slides: list[Slide] = []
+    for cell in notebook.cells:
+        kind = cell.metadata.get("slideshow", {}).get("slide_type", "slide")
+        if kind == "skip":
+            continue
+        if kind in ("slide", "subslide") or not slides:
+            slides.append(Slide(""))
+        (body, notes), shown = slides[-1], cell_as_html(cell)
+        if kind == "notes":
+            slides[-1] = Slide(body, notes + shown)
+        elif kind == "fragment":
+            slides[-1] = Slide(f'{body}<div class="fragment">{shown}</div>', notes)
+        else:
+            slides[-1] = Slide(body + shown, notes)
+    return [slide for slide in slides if slide.body]
+
+
+def cell_as_html(cell: NotebookNode) -> str:
+    if cell.cell_type == "markdown":
+        return markdown_reader(plain_fence).render(cell.source)
+    blocks = []
+    if cell.source.strip() and "hide-input" not in cell.metadata.get("tags", []):
+        blocks.append(listing(cell.source, "python", Excerpt()))
+    if cell.cell_type == "code":
+        blocks += [*other_outputs(cell, Excerpt()), *pictures(cell)]
+    return "".join(blocks)

@@ -1,0 +1,89 @@
+"""Code and printed text on a slide: a stretch of lines, coloured, with some of them marked."""
+
+import re
+import textwrap
+from dataclasses import dataclass, field
+
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from pygments.util import ClassNotFound
+
+
+class NotFound(Exception):
+    """A deck names a cell or a line that its notebook does not have."""
+
+
+@dataclass
+class Excerpt:
+    """Lines are named by some of their text, so that an edit elsewhere does not move them."""
+
+    first: str | None = None
+    last: str | None = None
+    most: int | None = None
+    marks: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, options: str) -> "Excerpt":
+        excerpt = cls()
+        for line in filter(None, options.splitlines()):
+            key, _, value = line.partition(": ")
+            if key == "from":
+                excerpt.first = value
+            elif key == "to":
+                excerpt.last = value
+            elif key == "lines" and value.isdecimal():
+                excerpt.most = int(value)
+            elif key == "mark":
+                excerpt.marks.append(value)
+            else:
+                raise NotFound(f"{line!r} is none of from:, to:, lines: and mark:")
+        return excerpt
+
+    def stretch(self, lines: list[str]) -> range:
+        start = find_line(lines, self.first, 0) if self.first else 0
+        stop = find_line(lines, self.last, start) + 1 if self.last else len(lines)
+        return range(start, stop)[: self.most]
+
+
+def find_line(lines: list[str], text: str, start: int) -> int:
+    for number in range(start, len(lines)):
+        if text in lines[number]:
+            return number
+    raise NotFound(f"no line has {text!r}")
+
+
+def coloured_lines(text: str, language: str) -> list[str]:
+    try:
+        lexer = get_lexer_by_name(language, stripnl=False)
+    except ClassNotFound:
+        lexer = get_lexer_by_name("text", stripnl=False)
+    return highlight(text, lexer, HtmlFormatter(nowrap=True)).split("\n")
+
+
+def listing(text: str, language: str, excerpt: Excerpt, kind: str = "code") -> str:
+    text = re.sub(r"\x1b\[[0-9;]*m", "", text).strip("\n").replace("\r", "\n")
+    lines = text.split("\n")
+    stretch = excerpt.stretch(lines)
+    shown = [lines[number] for number in stretch]
+    for mark in excerpt.marks:
+        find_line(shown, mark, 0)
+    # The whole text is coloured, since an excerpt may begin inside a string.
+    coloured = coloured_lines(text, language)
+    rows = []
+    for number in stretch:
+        classes = ["line"]
+        if any(mark in lines[number] for mark in excerpt.marks):
+            classes.append("marked")
+        if language == "diff":
+            classes.append({"+": "added", "-": "removed"}.get(lines[number][:1], "unchanged"))
+        rows.append(f'<span class="{" ".join(classes)}">{coloured[number] or " "}</span>')
+    classes = [kind]
+    if stretch.start > 0:
+        classes.append("cut-above")
+    if stretch.stop < len(lines):
+        classes.append("cut-below")
+    widest = max(map(len, shown), default=1)
+    indent = widest - max(map(len, textwrap.dedent("\n".join(shown)).split("\n")))
+    style = f"--columns: {widest - indent}; --indent: {indent}ch"
+    return f'<pre class="{" ".join(classes)}" style="{style}">{"".join(rows)}</pre>'
