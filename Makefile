@@ -5,7 +5,7 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 .PHONY: run slides test test-gpu test-cluster lab lint bench install
 
-run: install  ## Execute the lessons and write them to build/. Some only: make run LESSONS="03 04"
+run: install  ## Execute the lessons, and build the book in build/: make run LESSONS="03 04" ARGS="--jobs 1"
 	$(BIN)/ddp-tutorial run $(ARGS) $(LESSONS)
 
 slides: run  ## The decks hold real outputs, so the lessons run first.

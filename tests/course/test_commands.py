@@ -95,10 +95,17 @@ def test_init_never_overwrites(cli):
 
 def test_run_reports_a_failure_and_carries_on(cli):
     bad, good = notebook("assert 1 == 2", name="bad.ipynb"), notebook("print(6 * 7000)")
-    code, out, errors = cli("run", bad, good)
-    assert code == 1 and "1 of 2 ran" in out and "assert 1 == 2" in errors
+    index = notebook("import os; print(os.getcwd())", name="index.ipynb", title="# Index notebook")
+    code, out, errors = cli("run", bad, good, index)
+    assert code == 1 and "2 of 3 ran" in out and "assert 1 == 2" in errors
+    assert "WARNING" not in errors
     assert "42000" in Path("build/mon cahier é.html").read_text()
+    assert "42000" in Path("build/mon cahier é.slides.html").read_text()
     assert "mon%20cahier" in Path("build/index.html").read_text()
+    assert "AssertionError" in Path("build/bad.html").read_text()
+    assert "Indexed Job" in Path("build/09_kubernetes.html").read_text(), "though it was not run"
+    assert "Index notebook" in Path("build/index-notebook.html").read_text()
+    assert str(Path.cwd()) not in Path("build/index-notebook.html").read_text()
 
 
 def test_a_script_imports_no_classroom_tools():
@@ -133,7 +140,11 @@ def test_four_learners_at_once_on_one_read_only_install_of_the_wheel(tmp_path):
     assert run(f"PYTHONPATH={words(site)} {words('python', '-c', where)}").startswith(str(site))
     folders = [f"cours é {number}" for number in range(4)]
     assert run(*map(learner, folders, ["04", "00", "00", "00"])).count("1 of 1 ran") == 4
-    assert "Test accuracy: 0." in Path(folders[0], "build/04_multi_gpu.html").read_text()
+    for name in ("04_multi_gpu.html", "04_multi_gpu.slides.html"):
+        text = Path(folders[0], "build", name).read_text()
+        assert "Test accuracy: 0." in text and "Not in this run" not in text
+        assert str(tmp_path) not in text
+    assert Path(folders[0], "build/_static/slides/reveal.js").exists()
     for folder in folders[1:]:
         assert "[rank 1]" in Path(folder, "build/00_setup.html").read_text()
     assert {path: path.stat().st_mtime_ns for path in Path("site").rglob("*")} == installed

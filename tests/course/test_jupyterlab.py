@@ -167,7 +167,7 @@ def test_the_questionnaire_works_as_a_page_and_as_a_slide(cli, browser):
     with browser_page(browser) as (page, outside_requests):
         page.goto(Path("build/questionnaire.html").absolute().as_uri())
         assert take_the_questionnaire(page, BEFORE, 0)[BEFORE] == "Before the workshop: 0 of 14"
-        page.goto(Path("build/questionnaire.slides.html").absolute().as_uri())
+        page.goto(Path("build/questionnaire.slides.html").absolute().as_uri() + "#/2")
         assert take_the_questionnaire(page, AFTER, 7)[AFTER] == "After the workshop: 7 of 14"
         assert not outside_requests
 

@@ -1,7 +1,6 @@
 import ast
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import nbformat
@@ -9,60 +8,20 @@ import pytest
 
 from ddp_tutorial import lab
 from ddp_tutorial.course.lessons import find_lesson, lessons_in, read_cells
-from ddp_tutorial.course.run import execute, read_notebook
+from ddp_tutorial.course.notebooks import read_notebook
+from ddp_tutorial.course.run import execute
 from support import ROOT, require
-from support.browser import browser_page
+from support.lessons import LESSONS, each_executed_lesson
 
-WORKSHOP = ("opening", "capstone", "questionnaire")
-LESSONS = [*lessons_in(ROOT), *(ROOT / f"notebooks/workshop/{name}.ipynb" for name in WORKSHOP)]
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 
-SLIDE_BOXES = """[...document.querySelectorAll(".content")].map(content => {
-    const [inner, outer] = [content, content.parentNode].map(e => e.getBoundingClientRect());
-    const fits = inner.bottom <= outer.bottom && inner.right <= outer.right && inner.left >= 0;
-    return {fits: fits && content.scrollWidth <= content.offsetWidth + 1,
-            scale: inner.width / content.offsetWidth, text: content.innerText.slice(0, 60)};
-})"""
 
-
-def git(*args):
-    return subprocess.run(["git", *args], check=True, capture_output=True, text=True).stdout
-
-
-def assert_fit_to_show(browser, build, stem):
-    """In a real browser with no network: whole links, and slides that fit at a readable size."""
-    pages = {path.name for path in build.iterdir()} | {f"{p.stem}.html" for p in LESSONS}
-    for path in build.iterdir():
-        links = re.findall(r'<a href="([^":#]+)["#]', path.read_text())
-        assert set(links) <= pages | {"index.html"}, path
-    with browser_page(browser) as (page, outside_requests):
-        page.goto((build / f"{stem}.slides.html").absolute().as_uri())
-        for box in page.evaluate(SLIDE_BOXES):
-            assert box["fits"] and box["scale"] > 0.5, box
-        page.goto((build / f"{stem}.html").absolute().as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert not outside_requests
-
-
-def slow_if_about_clusters(lesson):
-    """Those lessons start dozens of torchrun agents, which takes minutes."""
-    about_clusters = lesson.stem in ("08_slurm", "09_kubernetes", "10_kubeflow")
-    return pytest.param(lesson, id=lesson.stem, marks=[pytest.mark.slow] if about_clusters else [])
-
-
-@pytest.mark.parametrize("lesson", [slow_if_about_clusters(lesson) for lesson in LESSONS])
-def test_it_executes_alone_and_leaves_git_clean(lesson, cli, browser):
-    cli("init", ".")
-    git("init")
-    git("add", ".")
-    before = git("status", "--porcelain")
-    command = ["-m", "jupyter", "nbconvert", "--to", "notebook", "--execute"]
-    done = subprocess.run(
-        [sys.executable, *command, lesson.relative_to(ROOT)], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    assert git("status", "--porcelain") == before
-    executed = nbformat.read(lesson.relative_to(ROOT).with_suffix(".nbconvert.ipynb"), as_version=4)
+@each_executed_lesson
+def test_it_executes_alone_and_leaves_git_clean(lesson, executions):
+    executed = executions.notebook(lesson)
+    status = ["git", "-C", executions.course_of(lesson), "status", "--porcelain"]
+    files = subprocess.check_output(status, text=True).splitlines()
+    assert {line[:2] for line in files} == {"A "}, "each file is as it was added, and none is new"
     outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
     for output in outputs:
@@ -75,9 +34,6 @@ def test_it_executes_alone_and_leaves_git_clean(lesson, cli, browser):
     assert sum("Not yet" in text for text in texts) == exercises + (lesson.stem == "capstone")
     most = {"02": 5, "08": 4}.get(lesson.name[:2], 3)  # The ring's steps, and the job file.
     assert 2 <= exercises <= most or not "01" <= lesson.name < "99"
-    Path("build").mkdir()
-    Edition(Path("build")).add_notebook(executed, lesson)
-    assert_fit_to_show(browser, Path("build"), lesson.stem)
 
 
 @each_lesson
@@ -86,7 +42,6 @@ def test_it_is_stored_without_outputs_and_its_links_lead_somewhere(lesson):
     nbformat.validate(notebook)
     for cell in notebook.cells:
         assert not cell.get("outputs") and not cell.get("execution_count")
-        assert cell.metadata.slideshow.slide_type
         if cell.cell_type == "markdown":
             for target in re.findall(r"\]\((?!https?:)([^)#]+)", cell.source):
                 assert (lesson.parent / target).exists()

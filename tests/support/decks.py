@@ -18,7 +18,8 @@ MEASURE_SLIDE = """() => {
     const pictures = [...sheet.querySelectorAll("img")];
     boxes.push(...pictures.map(picture => picture.getBoundingClientRect()));
     const enlargement = picture => {
-        const box = picture.getBoundingClientRect(), shape = picture.naturalWidth / picture.naturalHeight;
+        const box = picture.getBoundingClientRect();
+        const shape = picture.naturalWidth / picture.naturalHeight;
         const onAPage = parseFloat(picture.parentElement.style.getPropertyValue("--width"));
         return Math.min(box.width, box.height * shape) / onAPage;
     };

@@ -26,7 +26,7 @@ PARTS = {
         "scripts-README",
         "docs-checklist",
     ],
-    "Workshop": ["docs-teaching", "capstone", "questionnaire"],
+    "Workshop": ["docs-teaching", "docs-book", "capstone", "questionnaire"],
     "Manual": [
         *(f"docs-{name}" for name in ("check", "clusters", "troubleshooting", "reference")),
         *(f"docs-{name}" for name in ("formats", "performance", "glossary", "contributing")),

@@ -1,6 +1,6 @@
 """A deck from its outline: Markdown in notebooks/slides/, which quotes the executed notebook.
 
-docs/contributing.md describes the form.
+docs/book.md describes the form.
 """
 
 import html

@@ -1,0 +1,205 @@
+"""The whole book, copied away from where it was built, and read from file:// with no network."""
+
+import re
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import nbformat
+import pytest
+from bs4 import BeautifulSoup
+from filelock import FileLock
+
+from ddp_tutorial.course.book.building import build_book
+from support import ROOT, SCRIPTS, accuracy, torchrun
+from support.lessons import LESSONS
+
+# Run by themselves, these tests execute every lesson first.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
+PHONE = {"width": 390, "height": 844}
+TEMPLATES = sorted(SCRIPTS.glob("templates/*.py"))
+
+
+@pytest.fixture(scope="session")
+def book(executions):
+    for lesson in reversed(LESSONS):  # Another worker may be on its way from the first.
+        executions.notebook(lesson)
+    copy, warnings = executions.folder / "on a stick é", executions.folder / "warnings.txt"
+    with FileLock(executions.folder / "book.lock"):
+        if not copy.exists():
+            warnings.write_text("\n".join(build_book(executions.build)))
+            shutil.copytree(executions.build, copy)
+    return copy
+
+
+@pytest.fixture
+def read(book, offline_page):
+    def go_to(address):
+        offline_page.goto(f"{book.as_uri()}/{address}")
+        return offline_page
+
+    return go_to
+
+
+@cache
+def parsed(path):
+    return BeautifulSoup(path.read_text(), "html.parser")
+
+
+def pages_of(book):
+    pages = sorted(book.glob("*.html"))
+    return [page for page in pages if not re.search(r"^solutions-|\.slides\.html$", page.name)]
+
+
+def download(page, text):
+    with page.expect_download(timeout=30_000) as started:
+        page.locator("article").get_by_role("link", name=text, exact=True).first.click()
+    saved = Path(started.value.suggested_filename)
+    started.value.save_as(saved)
+    return saved
+
+
+def test_the_build_has_no_warning(book, executions):
+    assert (executions.folder / "warnings.txt").read_text() == ""
+
+
+def test_every_link_and_picture_leads_to_something_in_the_book(book):
+    broken, followed = [], 0
+    for page in book.glob("*.html"):
+        for tag in parsed(page).select("[href], [src]"):
+            link = urlsplit(tag.get("href") or tag.get("src"))
+            if link.scheme:
+                assert link.scheme in ("https", "data"), (page.name, link)
+                continue
+            target = (book / unquote(link.path)).resolve() if link.path else page
+            followed += 1
+            is_there = target.is_file() and book.resolve() in target.resolve().parents
+            if not is_there or (link.fragment and unquote(link.fragment) not in anchors(target)):
+                broken.append((page.name, link.geturl()))
+    assert followed > 1000 and not broken
+
+
+@cache
+def anchors(page):
+    return {tag["id"] for tag in parsed(page).select("[id]")}
+
+
+def test_it_names_no_folder_of_this_machine(book, executions):
+    folders = [ROOT, executions.folder.parent, Path(sys.prefix) / "lib", Path.home() / ".cache"]
+    for path in filter(Path.is_file, book.rglob("*")):
+        content = path.read_bytes()
+        assert not [folder for folder in folders if f"{folder}/".encode() in content], path
+
+
+def test_the_sidebar_has_every_notebook_template_and_page_of_the_manual(book):
+    sidebar = parsed(book / "04_multi_gpu.html").select(".bd-docs-nav a")
+    listed = {link["href"] for link in sidebar} | {"04_multi_gpu.html"}
+    assert {f"{lesson.stem}.html" for lesson in LESSONS} <= listed
+    assert {f"docs-{path.stem}.html" for path in ROOT.glob("docs/*.md")} <= listed
+    assert {f"templates-{path.stem}.html" for path in TEMPLATES} <= listed
+
+
+def test_each_term_of_the_glossary_links_to_its_lesson(book):
+    rows = parsed(book / "docs-glossary.html").select("tbody tr")
+    assert len(rows) > 70
+    for row in rows:
+        lessons = row.select("td")[-1]
+        numbers = [link["href"][:2] for link in lessons.select("a")]
+        assert numbers and numbers == lessons.get_text().split(", ")
+
+
+def test_a_search_for_no_sync_finds_lesson_11(read):
+    page = read("index.html")
+    page.keyboard.press("Control+k")
+    page.locator("input[name=q]:visible").first.fill("no_sync")
+    page.keyboard.press("Enter")
+    results = page.locator("#search-results")
+    results.get_by_text("Search finished").wait_for()
+    assert not results.locator("a[href^='00_setup']").count()
+    results.locator("a[href^='11_performance.html']").first.click()
+    page.wait_for_url("**/11_performance.html*")
+
+
+def test_a_downloaded_template_trains_under_torchrun(read):
+    script = download(read("templates-train_ddp.html"), "Download train_ddp.py")
+    assert script.name == "train_ddp.py"
+    output = torchrun(2, script, "--out", "out")
+    assert "Rank 1 of 2" in output and accuracy(output) > 0.5 and Path("out/model.pt").exists()
+
+
+def test_a_notebook_and_each_kind_of_job_file_can_be_downloaded(read):
+    for lesson in (LESSONS[4], LESSONS[-2]):
+        saved = download(read(f"{lesson.stem}.html"), "Download the notebook")
+        ours, theirs = (nbformat.read(path, as_version=4).cells for path in (lesson, saved))
+        assert saved.name == lesson.name
+        assert [cell.source for cell in theirs] == [cell.source for cell in ours]
+    for job in (next(SCRIPTS.glob("slurm/*.sbatch")), next(SCRIPTS.glob("kubernetes/*.yaml"))):
+        assert download(read("scripts-README.html"), job.name).read_bytes() == job.read_bytes()
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
+def test_a_templates_page_has_it_whole_and_its_diff(book, template):
+    page = parsed(book / f"templates-{template.stem}.html")
+    assert page.select_one("#the-whole-file pre").get_text() == template.read_text()
+    assert bool(page.select("#the-diff .gi")) == (template.stem != "train_single")
+
+
+def test_the_copy_button_gives_the_whole_script(read):
+    page = read("04_multi_gpu.html#ready-made-script")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator("#ready-made-script pre").hover()
+    page.locator("#ready-made-script .copybtn").click()
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied.strip() == (SCRIPTS / "04_multi_gpu.py").read_text().strip()
+
+
+def test_hints_solutions_and_plumbing_fold_open_in_place(read):
+    page = read("03_ddp_from_scratch.html")
+    for label in ("Hint", "Solution", "Code: "):
+        fold = page.locator("article details", has=page.locator("summary", has_text=label)).first
+        closed = fold.bounding_box()["height"]
+        fold.locator("summary").click()
+        assert closed < 60 and fold.bounding_box()["height"] > closed + 20
+
+
+def test_the_released_addresses_lead_to_their_pages(book, read):
+    for lesson in LESSONS:
+        assert (book / f"{lesson.stem}.slides.html").exists()
+    for solution in ROOT.glob("notebooks/solutions/*.py"):
+        assert (book / f"solutions-{solution.stem}.html").exists()
+    page = read("solutions-average_gradients.html")
+    page.locator("details[open]", has_text="def average_gradients").wait_for()
+
+
+def test_the_theme_that_is_chosen_holds_for_other_pages_and_for_slides(read):
+    page = read("index.html")
+    assert page.locator("html").get_attribute("data-theme") == "light"
+    page.locator(".theme-switch-button:visible").first.click()
+    if page.locator("html").get_attribute("data-theme") != "dark":  # Newer themes open a menu.
+        page.locator(".theme-change-button[data-mode=dark]:visible").click()
+    for address in ("docs-check.html", "opening.slides.html"):
+        assert read(address).locator("html").get_attribute("data-theme") == "dark"
+
+
+def test_no_page_is_wider_than_a_phone_even_with_its_folds_open(book, read, offline_page):
+    offline_page.set_viewport_size(PHONE)
+    width = """() => {
+        for (const fold of document.querySelectorAll("article details")) fold.open = true;
+        return document.documentElement.scrollWidth;
+    }"""
+    widths = {page.name: read(page.name).evaluate(width) for page in pages_of(book)}
+    assert len(widths) > 40
+    assert not {name: width for name, width in widths.items() if width > PHONE["width"]}
+
+
+def test_on_a_phone_code_scrolls_sideways_and_a_plot_opens_at_full_size(read, offline_page):
+    offline_page.set_viewport_size(PHONE)
+    code = read("templates-train_ddp.html").locator("#the-whole-file pre")
+    assert code.evaluate("pre => getComputedStyle(pre).whiteSpace") == "pre"
+    assert code.evaluate("pre => { pre.scrollLeft = 100; return pre.scrollLeft }") == 100
+    page = read("02_collectives.html")
+    page.locator(".cell_output img").first.click()
+    page.wait_for_url("**/*.png")
+    assert page.locator("img").evaluate("picture => picture.naturalWidth") > 2 * PHONE["width"]
