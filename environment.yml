@@ -13,7 +13,7 @@ dependencies:
   - filelock
   - jupyter
   - matplotlib-base>=3.7
-  - myst-nb>=1.3
+  - myst-nb>=1.4
   - nbclient>=0.10
   - nbconvert>=7.16
   - pip

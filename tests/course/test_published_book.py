@@ -55,7 +55,7 @@ def pages_of(book):
 
 def download(page, text):
     with page.expect_download(timeout=30_000) as started:
-        page.locator("article").get_by_role("link", name=text, exact=True).first.click()
+        page.locator("article a.download", has_text=text).first.click()
     saved = Path(started.value.suggested_filename)
     started.value.save_as(saved)
     return saved
@@ -164,6 +164,11 @@ def test_hints_solutions_and_plumbing_fold_open_in_place(read):
         assert closed < 60 and fold.bounding_box()["height"] > closed + 20
 
 
+def test_a_folds_label_is_its_cells_comment_as_typed(book):
+    labels = parsed(book / "03_ddp_from_scratch.html").select(".cell summary")
+    assert any("the parts' gradients" in label.get_text() for label in labels)
+
+
 def test_the_released_addresses_lead_to_their_pages(book, read):
     for lesson in LESSONS:
         assert (book / f"{lesson.stem}.slides.html").exists()
@@ -192,6 +197,14 @@ def test_no_page_is_wider_than_a_phone_even_with_its_folds_open(book, read, offl
     widths = {page.name: read(page.name).evaluate(width) for page in pages_of(book)}
     assert len(widths) > 40
     assert not {name: width for name, width in widths.items() if width > PHONE["width"]}
+
+
+def test_on_a_phone_the_menu_opens_and_leads_to_a_lesson(read, offline_page):
+    offline_page.set_viewport_size(PHONE)
+    page = read("docs-checklist.html")
+    page.locator(".primary-toggle:visible").click()
+    page.get_by_role("link", name="DDP from scratch").click(timeout=30_000)
+    page.wait_for_url("**/03_ddp_from_scratch.html")
 
 
 def test_on_a_phone_code_scrolls_sideways_and_a_plot_opens_at_full_size(read, offline_page):

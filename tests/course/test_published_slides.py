@@ -9,6 +9,8 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 from ddp_tutorial.course.book.contents import Contents, files_for_book
 from ddp_tutorial.course.lessons import find_lesson
 from ddp_tutorial.course.slides.deck import write_decks
+from ddp_tutorial.course.slides.listings import Excerpt
+from ddp_tutorial.course.slides.outputs import other_outputs
 from support import ROOT
 from support.decks import faults_of_a_deck, measure_slides
 from support.lessons import LESSONS, each_executed_lesson
@@ -96,6 +98,18 @@ def test_an_outline_that_no_longer_fits_its_lesson_says_where(quotation, cause):
     assert "Not in this run" in deck.read_text() and "42 &lt;b&gt;" in deck.read_text()
 
 
+def test_a_backtick_that_would_undo_a_fence_is_named():
+    _, warnings = quiz_deck("```predict `six` sevens\n```")
+    assert "allows no backtick" in warnings[0]
+
+
+def test_an_excerpt_finds_its_lines_among_a_cells_outputs():
+    manifest = {"text/markdown": "```yaml\nkind: Job\nname: big\n```"}
+    outputs = [new_output("stream", text="Wrote it\n"), new_output("display_data", manifest)]
+    (block,) = other_outputs(new_code_cell(outputs=outputs), Excerpt(first="name:"))
+    assert "big" in block and "Job" not in block
+
+
 def test_the_address_the_overview_the_theme_and_the_notes(executions, offline_page):
     page, (deck, _, _) = offline_page, deck_of(find_lesson("00"), executions)
     page.goto(deck.absolute().as_uri() + "#/4")
@@ -120,6 +134,9 @@ def test_the_address_the_overview_the_theme_and_the_notes(executions, offline_pa
     with page.expect_popup() as opened:
         page.keyboard.press("s")
     opened.value.locator(".speaker-controls-notes", has_text="Anyone who has used").wait_for()
+    preview = opened.value.frame_locator("#upcoming-slide iframe")
+    preview.locator(".present h2", has_text="Ranks share nothing").wait_for()
+    assert page.url.endswith("#/6"), "opening the notes does not move the deck"
 
 
 def test_a_notebook_with_no_outline_goes_by_jupyters_slide_types(offline_page):

@@ -1,5 +1,6 @@
 """Laying the course out for Sphinx, running it, and putting the book and the decks in the build."""
 
+import base64
 import html
 import shutil
 import subprocess
@@ -37,8 +38,10 @@ def build_book(build: Path) -> list[str]:
         warnings += run_sphinx(source, site)
         warnings += write_decks(site, contents)
         lead_solutions_to_lessons(site, notebooks)
+        wrap_downloads_in_scripts(site)
         try:
-            shutil.rmtree(build / "_images", ignore_errors=True)  # Each run names them anew.
+            for folder in ("_images", "_downloads"):  # Their names change from run to run.
+                shutil.rmtree(build / folder, ignore_errors=True)
             shutil.copytree(site, build, dirs_exist_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot write the book to {build}: {str(error)[:200]}") from None
@@ -113,7 +116,15 @@ def run_sphinx(source: Path, site: Path) -> list[str]:
     said = done.stderr.replace(f"{source}/", "").strip()
     if done.returncode != 0:
         raise UsageError(f"The lessons' outputs are kept, but Sphinx failed:\n{said[-1500:]}")
+    shutil.rmtree(site / "_sources", ignore_errors=True)  # It is made, and left empty.
     return said.splitlines()
+
+
+def wrap_downloads_in_scripts(site: Path) -> None:
+    """For book.js. From file://, a page may load a script, but may not read or save a file."""
+    for path in list(site.glob("_downloads/*/*")):
+        encoded = base64.b64encode(path.read_bytes()).decode()
+        Path(f"{path}.js").write_text(f'saveDownload("{encoded}");\n')
 
 
 def lead_solutions_to_lessons(site: Path, notebooks: dict[str, nbformat.NotebookNode]) -> None:

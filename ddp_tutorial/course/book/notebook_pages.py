@@ -1,7 +1,6 @@
 """A notebook, made ready for MyST-NB: its links, its folds, and what it offers to download."""
 
 import copy
-import html
 import re
 from pathlib import PurePosixPath
 from urllib.parse import quote
@@ -63,9 +62,8 @@ def with_solutions(markdown: str, contents: Contents) -> str:
 def prepare_code(cell: NotebookNode, page: str, contents: Contents) -> None:
     settings = cell.metadata.setdefault("mystnb", {})
     if comment := re.match(r"# (.+)", cell.source):
-        # The label is HTML, and passes through str.format.
-        label = html.escape(comment[1]).replace("{", "{{").replace("}", "}}")
-        settings.update(code_prompt_show=f"Code: {label}", code_prompt_hide=f"Code: {label}")
+        label = f"Code: {comment[1]}"
+        settings.update(code_prompt_show=label, code_prompt_hide=label)
     for output in cell.outputs:
         data = output.get("data", {})
         if "text/markdown" in data:

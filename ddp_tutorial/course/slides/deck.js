@@ -32,7 +32,8 @@ Reveal.initialize({
   controls: false,
   transition: "none",
   hash: true,
-  hashOneBasedIndex: true,
+  // The speaker's window opens its previews at addresses that count from 0.
+  hashOneBasedIndex: !location.search.includes("receiver"),
   slideNumber: "c/t",
   viewDistance: 1000, // Only a slide that is laid out can be fitted.
   mobileViewDistance: 1000,

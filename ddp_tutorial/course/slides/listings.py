@@ -9,6 +9,9 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+COLUMNS_IN_SMALLEST_TYPE = 105
+COLUMNS_WHEN_WRAPPED = 86
+
 
 class NotFound(Exception):
     """A deck names a cell or a line that its notebook does not have."""
@@ -22,6 +25,7 @@ class Excerpt:
     last: str | None = None
     most: int | None = None
     marks: list[str] = field(default_factory=list)
+    language: str | None = None  # For a script or a manifest that a cell holds in a string.
 
     @classmethod
     def read(cls, options: str) -> "Excerpt":
@@ -36,8 +40,10 @@ class Excerpt:
                 excerpt.most = int(value)
             elif key == "mark":
                 excerpt.marks.append(value)
+            elif key == "language":
+                excerpt.language = value
             else:
-                raise NotFound(f"{line!r} is none of from:, to:, lines: and mark:")
+                raise NotFound(f"{line!r} is none of from:, to:, lines:, mark: and language:")
         return excerpt
 
     def stretch(self, lines: list[str]) -> range:
@@ -70,6 +76,8 @@ def listing(text: str, language: str, excerpt: Excerpt, kind: str = "code") -> s
         find_line(shown, mark, 0)
     # The whole text is coloured, since an excerpt may begin inside a string.
     coloured = coloured_lines(text, language)
+    if excerpt.language:
+        coloured[stretch.start :] = coloured_lines("\n".join(shown), excerpt.language)
     rows = []
     for number in stretch:
         classes = ["line"]
@@ -85,5 +93,8 @@ def listing(text: str, language: str, excerpt: Excerpt, kind: str = "code") -> s
         classes.append("cut-below")
     widest = max(map(len, shown), default=1)
     indent = widest - max(map(len, textwrap.dedent("\n".join(shown)).split("\n")))
-    style = f"--columns: {widest - indent}; --indent: {indent}ch"
+    columns = widest - indent
+    if kind == "printed" and columns > COLUMNS_IN_SMALLEST_TYPE:
+        columns = COLUMNS_WHEN_WRAPPED  # It wraps in any case, so it may as well be large.
+    style = f"--columns: {columns}; --indent: {indent}ch"
     return f'<pre class="{" ".join(classes)}" style="{style}">{"".join(rows)}</pre>'

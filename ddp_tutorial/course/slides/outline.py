@@ -19,6 +19,8 @@ from ddp_tutorial.course.slides.outputs import other_outputs, pictures
 
 PREDICT = re.compile(r"(?m)^> \*\*Predict\.?\*\*\.? *(.*(?:\n>.*)*)")
 
+FENCE_WITH_BACKTICK = re.compile(r"```(code|output|figure|predict) .*`")
+
 
 class Slide(NamedTuple):
     body: str
@@ -48,6 +50,8 @@ class Outline:
 
     def slides(self, text: str) -> list[Slide]:
         lines = text.splitlines()
+        for line in filter(FENCE_WITH_BACKTICK.match, lines):
+            self.warnings.append(f"{line}: Markdown allows no backtick here. Choose other text.")
         starts = [
             token.map[0]
             for token in self.reader.parse(text)

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from nbformat import NotebookNode
 from PIL import Image
 
-from ddp_tutorial.course.slides.listings import Excerpt, listing
+from ddp_tutorial.course.slides.listings import Excerpt, NotFound, listing
 
 ONE_LISTING = re.compile(r"(`{3,})(\w*)\n(.*)\n\1\s*", re.DOTALL)
 
@@ -37,15 +37,15 @@ def picture(output: NotebookNode) -> str:
 
 
 def other_outputs(cell: NotebookNode, excerpt: Excerpt) -> list[str]:
-    """All but the pictures. What was printed in several goes is one listing."""
-    blocks, printed = [], []
+    """All but the pictures. An excerpt leaves out the listings that lack its lines."""
+    blocks, listings, printed = [], [], []
     for output in cell.outputs:
         if is_picture(output):
             continue
         data = output.get("data", {})
         markup = data.get("text/html", "")
         if source := ONE_LISTING.fullmatch(data.get("text/markdown", "")):
-            blocks.append(listing(source[3], source[2], excerpt))
+            listings.append((source[3], source[2], "code"))
         elif "text/markdown" in data:
             blocks.append(MarkdownIt("js-default").render(data["text/markdown"]))
         elif markup and not markup.startswith("<pre"):
@@ -55,5 +55,13 @@ def other_outputs(cell: NotebookNode, excerpt: Excerpt) -> list[str]:
         else:
             printed.append(output.get("text", data.get("text/plain", "")).rstrip("\n"))
     if printed:
-        blocks.append(listing("\n".join(printed), "text", excerpt, kind="printed"))
+        listings.append(("\n".join(printed), "text", "printed"))
+    misses = []
+    for text, language, kind in listings:
+        try:
+            blocks.append(listing(text, language, excerpt, kind))
+        except NotFound as miss:
+            misses.append(miss)
+    if misses and len(misses) == len(listings):
+        raise misses[0]
     return blocks

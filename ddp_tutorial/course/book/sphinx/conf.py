@@ -28,6 +28,7 @@ html_copy_source = html_use_index = html_show_copyright = False
 html_context = {"default_mode": "auto"}
 html_theme_options = {
     "home_page_in_toc": True,
+    "navbar_persistent": [],  # Or a second search box gets a bar of its own.
     "use_download_button": False,
     "use_fullscreen_button": False,
     "show_toc_level": 2,

@@ -3,3 +3,26 @@ addEventListener("DOMContentLoaded", () => {
   const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
   if (target?.tagName === "DETAILS") target.open = true;
 });
+
+// From file://, a browser shows a file that it is asked to download. So each has a script beside
+// it, which calls this with its bytes.
+function saveDownload(base64) {
+  const link = document.createElement("a");
+  link.download = document.currentScript.dataset.name;
+  link.href = `data:application/octet-stream;base64,${base64}`;
+  link.click();
+}
+
+if (location.protocol === "file:") {
+  DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = false; // They would have to be fetched.
+
+  addEventListener("click", (event) => {
+    const link = event.target.closest("a.download");
+    if (!link) return;
+    event.preventDefault();
+    const script = document.createElement("script");
+    script.src = `${link.href}.js`;
+    script.dataset.name = decodeURIComponent(link.href.split("/").pop());
+    document.head.append(script);
+  });
+}
