@@ -22,7 +22,8 @@ from ddp_tutorial.checking.verdicts import (
 FORMAT = 1
 WIDTH = 96
 LIMITS = "A CPU run cannot show faults of NCCL, the network, GPU memory or mixed precision."
-COLOURS = {FAULT: "#d62728", WARNING: "#b8860b"}
+# Tints behind the page's own ink, so that they suit a light theme and a dark one.
+COLOURS = {FAULT: "rgba(213, 94, 0, .3)", WARNING: "rgba(240, 200, 0, .3)"}
 
 
 def wrap(text: str, indent: str = "") -> list[str]:
@@ -109,6 +110,6 @@ class Report(dict[str, Any]):
         headline, *lines = html.escape(self._text).splitlines()
         for number, line in enumerate(lines):
             if colour := COLOURS.get(line.partition(" ")[0].lower()):
-                lines[number] = f'<b style="color: {colour}">{line}</b>'
+                lines[number] = f'<b style="background: {colour}">{line}</b>'
         body = "\n".join([f"<b>{headline}</b>", *lines])
         return f'<pre style="white-space: pre-wrap">{body}</pre>'

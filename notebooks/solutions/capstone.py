@@ -1,4 +1,4 @@
-"""Tell three spirals apart, on many ranks: torchrun --nproc-per-node=2 capstone.py CHECKPOINT"""
+"""Tell three spirals apart, on many ranks: torchrun --nproc-per-node=2 spirals.py CHECKPOINT"""
 
 import os
 import sys

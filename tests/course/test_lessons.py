@@ -10,6 +10,7 @@ from ddp_tutorial import lab
 from ddp_tutorial.course.lessons import find_lesson, lessons_in, read_cells
 from ddp_tutorial.course.notebooks import read_notebook
 from ddp_tutorial.course.run import execute
+from ddp_tutorial.course.slides.outline import PREDICT
 from support import ROOT, require
 from support.lessons import LESSONS, each_executed_lesson
 
@@ -43,6 +44,7 @@ def test_it_is_stored_without_outputs_and_its_links_lead_somewhere(lesson):
     for cell in notebook.cells:
         assert not cell.get("outputs") and not cell.get("execution_count")
         if cell.cell_type == "markdown":
+            assert cell.source.count("**Predict") == len(PREDICT.findall(cell.source))
             for target in re.findall(r"\]\((?!https?:)([^)#]+)", cell.source):
                 assert (lesson.parent / target).exists()
 

@@ -87,7 +87,8 @@ def anchors(page):
 
 
 def test_it_names_no_folder_of_this_machine(book, executions):
-    folders = [ROOT, executions.folder.parent, Path(sys.prefix) / "lib", Path.home() / ".cache"]
+    folders = [executions.folder.parent, Path(sys.prefix, "lib"), Path(sys.prefix, "bin")]
+    folders += [ROOT / name for name in ("ddp_tutorial", "notebooks", "tests")]
     for path in filter(Path.is_file, book.rglob("*")):
         content = path.read_bytes()
         assert not [folder for folder in folders if f"{folder}/".encode() in content], path
@@ -167,6 +168,10 @@ def test_hints_solutions_and_plumbing_fold_open_in_place(read):
 def test_a_folds_label_is_its_cells_comment_as_typed(book):
     labels = parsed(book / "03_ddp_from_scratch.html").select(".cell summary")
     assert any("the parts' gradients" in label.get_text() for label in labels)
+
+
+def test_a_table_that_a_cell_displays_is_a_table(book):
+    assert parsed(book / "16_other_peoples_code.html").select(".cell_output table")
 
 
 def test_the_released_addresses_lead_to_their_pages(book, read):

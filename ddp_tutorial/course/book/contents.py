@@ -21,9 +21,9 @@ PARTS = {
     "Mastery": ["1[1-3]_*"],
     "Your own work": ["1[4-6]_*"],
     "Take home": [
+        "scripts-README",
         "docs-templates",
         *(f"templates-train_{name}" for name in ("single", "ddp", "resumable", "streaming", "lm")),
-        "scripts-README",
         "docs-checklist",
     ],
     "Workshop": ["docs-teaching", "docs-book", "capstone", "questionnaire"],

@@ -16,7 +16,7 @@ BUILDS_ON = {
 }
 KINDS_OF_SCRIPT = {
     "scripts/templates": "Templates",
-    "scripts": "Ready-made scripts, and the examples' job description",
+    "scripts": "Ready-made scripts, and job.yaml",
     "scripts/standalone": "Standalone scripts",
     "scripts/slurm": "Job files for Slurm",
     "scripts/kubernetes": "Job files for Kubernetes and Kubeflow",
@@ -27,7 +27,7 @@ def file_page(page: str, contents: Contents) -> str:
     place = contents.places[page]
     text = contents.read(place)
     if page == "scripts-README":
-        return contents.for_sphinx(text, page) + list_of_scripts(contents)
+        return contents.for_sphinx(text, page) + list_of_downloads(contents)
     if place.suffix == ".md":
         return contents.for_sphinx(text, page)
     blocks = [f"# {literal(place.name)}", buttons(download(place, f"Download {place.name}"))]
@@ -36,12 +36,13 @@ def file_page(page: str, contents: Contents) -> str:
         blocks += [about_template(place, contents), "## The whole file", listing]
         blocks += template_diff(place, contents)
     else:
-        blocks += [f"In the course, this file is {literal(str(place))}.", listing]
+        overview = "[Which script to take](scripts-README.md) lists the scripts and job files."
+        blocks += [f"In the course, this file is `{place}`. {overview}", listing]
     return "\n\n".join(blocks) + "\n"
 
 
 def about_template(template: PurePosixPath, contents: Contents) -> str:
-    sentences = ["Plain PyTorch, to copy and edit."]
+    sentences = ["A template, to copy and edit."]
     for page, place in contents.places.items():
         if place.suffix == ".ipynb" and page[:2].isdecimal():
             lesson = contents.files[place]
@@ -68,13 +69,10 @@ def template_diff(template: PurePosixPath, contents: Contents) -> list[str]:
     ]
 
 
-def list_of_scripts(contents: Contents) -> str:
-    lines = []
+def list_of_downloads(contents: Contents) -> str:
+    blocks = ["", "## Downloads"]
     for folder, heading in KINDS_OF_SCRIPT.items():
-        lines += ["", f"## {heading}", ""]
-        for place in contents.files:
-            if str(place.parent) == folder and place.suffix in LANGUAGES:
-                page = page_of(place)
-                reading = f" · [read it](<{page}.md>)" if page else ""
-                lines.append(f"- {download(place, place.name)}{reading}")
-    return "\n".join(lines) + "\n"
+        inside = [place for place in contents.files if str(place.parent) == folder]
+        links = [download(place, place.name) for place in inside if place.suffix in LANGUAGES]
+        blocks += [f"### {heading}", buttons(*links)]
+    return "\n\n".join(blocks) + "\n"

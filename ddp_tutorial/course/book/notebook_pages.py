@@ -62,7 +62,8 @@ def with_solutions(markdown: str, contents: Contents) -> str:
 def prepare_code(cell: NotebookNode, page: str, contents: Contents) -> None:
     settings = cell.metadata.setdefault("mystnb", {})
     if comment := re.match(r"# (.+)", cell.source):
-        label = f"Code: {comment[1]}"
+        what = "Output" if "hide-output" in cell.metadata.get("tags", []) else "Code"
+        label = f"{what}: {comment[1]}"
         settings.update(code_prompt_show=label, code_prompt_hide=label)
     for output in cell.outputs:
         data = output.get("data", {})

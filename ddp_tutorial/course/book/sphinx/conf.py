@@ -13,6 +13,7 @@ myst_heading_anchors = 4
 
 nb_execution_mode = "off"
 nb_merge_streams = True
+nb_render_markdown_format = "myst"  # The default has no tables.
 nb_ipywidgets_js: dict[str, dict] = {}
 nb_mime_priority_overrides = [
     ("html", "text/markdown", 25),  # Before HTML, so that the theme colours a diff.
