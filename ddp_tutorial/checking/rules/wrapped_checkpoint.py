@@ -15,7 +15,7 @@ def judge(run: Run) -> Verdict:
                 f"The weights in {short_name(save.path)} are named `module.…`, after the DDP "
                 "wrapper. A plain model will not load them."
             )
-            fix = "Save the model inside the wrapper, as in ddp_model.module.state_dict()."
+            fix = "Save the model inside: ddp_model.module.state_dict()."
             return Finding(WARNING, save.place, evidence, fix)
     if any(save.has_wrapper_keys is False for save in saves):
         return Passed()
