@@ -112,10 +112,10 @@ def test_an_excerpt_finds_its_lines_among_a_cells_outputs():
 
 def test_the_address_the_overview_the_theme_and_the_notes(executions, offline_page):
     page, (deck, _, _) = offline_page, deck_of(find_lesson("00"), executions)
-    page.goto(deck.absolute().as_uri() + "#/4")
+    page.goto(deck.absolute().as_uri() + "#/3")
     page.locator(".present h2", has_text="Predict: how many processes?").wait_for()
     page.keyboard.press("ArrowRight")
-    page.wait_for_url("**#/5")
+    page.wait_for_url("**#/4")
 
     page.keyboard.press("Escape")
     page.locator(".overview section", has_text="Predict: whose basket").click()

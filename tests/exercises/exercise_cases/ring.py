@@ -36,7 +36,7 @@ def ring_all_gather(chunks, pass_along):
             chunks[rank - back].copy_(travelling)
 
 
-LOOP = "    for step in range(size - 1):"
+LOOP = "    for turn in range(size - 1):"
 ALSO_RIGHT = {
     "pass_along": [
         (
@@ -67,10 +67,10 @@ MISTAKES = {
         ("sending.wait()", "dist.all_gather([arrived] * size, chunk)", "torch's all_gather"),
     ],
     "ring_reduce_scatter": [
-        ("rank - step - 1", "rank - step", "rank 0 of 3 finishes chunk 1, not chunk 0"),
-        ("rank - step - 1", "rank - step - 2", "rank 0 of 3 finishes chunk 2, not chunk 0"),
-        ("rank - step - 1", "rank + step - 1", "You sent a chunk 2 and then a chunk 0"),
-        ("rank - step - 1", "rank - step + 2", "rank 0 of 4 finishes chunk 3"),
+        ("rank - turn - 1", "rank - turn", "rank 0 of 3 finishes chunk 1, not chunk 0"),
+        ("rank - turn - 1", "rank - turn - 2", "rank 0 of 3 finishes chunk 2, not chunk 0"),
+        ("rank - turn - 1", "rank + turn - 1", "You sent a chunk 2 and then a chunk 0"),
+        ("rank - turn - 1", "rank - turn + 2", "rank 0 of 4 finishes chunk 3"),
         ("outgoing - 1", "outgoing", "Chunk numbers got mixed"),
         ("+=", "=", "but it is rank 1's chunk 0. Add what arrives"),
         ("range(size - 1)", "range(size)", "On 3 ranks you began round 3"),
@@ -86,8 +86,8 @@ MISTAKES = {
         ),
     ],
     "ring_all_gather": [
-        ("rank - step", "rank - step - 1", "Send chunks[rank] first"),
-        ("rank - step", "rank + step", "You sent a chunk 0 and then a chunk 1"),
+        ("rank - turn", "rank - turn - 1", "Send chunks[rank] first"),
+        ("rank - turn", "rank + turn", "You sent a chunk 0 and then a chunk 1"),
         ("outgoing - 1", "outgoing + 1", "in the wrong place"),
         ("] = ", "] += ", "is not added to it"),
         ("range(size - 1)", "range(size)", "began round 3"),
