@@ -143,11 +143,15 @@ def test_a_failing_rank_ends_the_job_with_its_own_error():
 def test_ranks_reconnect_after_a_death_at_start_up_and_after_one_in_training():
     # The rank that comes late is the one whose old address its peer would read.
     trouble = """
-import time
+import signal, time
 attempt, rank = (int(os.environ[name]) for name in ("TORCHELASTIC_RESTART_COUNT", "RANK"))
 time.sleep(2 * (rank == (attempt + 1) % 2))
 if (attempt, rank) == (0, 1):
     os._exit(9)
+# As the resumable templates do. Or torchrun may stop the survivor half way through @record's
+# file, and then crash on reading it: see JSONDecodeError in docs/troubleshooting.md.
+if attempt:
+    signal.signal(signal.SIGTERM, lambda *_: None)
 """
     kill = "if (attempt, step, rank) in [(1, 5, 0), (2, 5, 0)]: os.kill(os.getpid(), 9)"
     script = edited("train_ddp.py", trouble, after_step=kill)
