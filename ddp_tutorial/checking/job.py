@@ -15,7 +15,7 @@ import psutil
 from ddp_tutorial.checking.divergence import find_divergence
 from ddp_tutorial.checking.events import Finished, Step
 from ddp_tutorial.checking.launchers import environment_for, write_scontrol
-from ddp_tutorial.checking.plan import Cutting, Plan, Scratch
+from ddp_tutorial.checking.plan import GENTLE_FACTOR, Cutting, Plan, Scratch
 from ddp_tutorial.checking.records import Records
 from ddp_tutorial.launching.processes import RankProcess, python_module, rank_starter
 from ddp_tutorial.launching.supervisor import Supervisor
@@ -117,7 +117,9 @@ class CheckedJob(Supervisor[RankProcess]):
         if not has_steps or self.plan.cutting is Cutting.NEVER:
             return False
         self.plenty_since = self.plenty_since or time.monotonic()
-        return time.monotonic() - self.plenty_since > SECONDS_AFTER_PLENTY
+        # A gentle run's own loops are cut later, and must not be taken for a library's.
+        factor = GENTLE_FACTOR if self.plan.cutting is Cutting.GENTLY else 1
+        return time.monotonic() - self.plenty_since > SECONDS_AFTER_PLENTY * factor
 
     def is_hung(self) -> bool:
         unfinished = [rank for rank in self.records.joined() if not rank.last(Finished)]

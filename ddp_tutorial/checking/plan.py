@@ -8,6 +8,7 @@ from pathlib import Path
 LAUNCHERS = ("torchrun", "python", "slurm")
 DEFAULT_TIMEOUT = 300  # Seconds.
 SCRATCH_VARIABLE = "DDP_TUTORIAL_CHECK"  # Tells a process that the script starts where the plan is.
+GENTLE_FACTOR = 6  # How many times longer a run may take when it is cut gently.
 
 
 class Cutting(Enum):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from ddp_tutorial import check_script
+from ddp_tutorial.checking.job import SECONDS_AFTER_PLENTY
 from ddp_tutorial.checking.rules import NAMES
 from support import ROOT, eventually, is_alive
 from support.checking import edited
@@ -112,10 +113,19 @@ def test_a_crash_shows_the_scripts_own_traceback(cli, mistake, error, blame):
     assert "ddp_tutorial" not in output
 
 
-def test_a_script_that_cannot_bear_the_cutting_is_run_again_more_gently():
+@pytest.mark.parametrize(
+    "pause", [0, pytest.param(SECONDS_AFTER_PLENTY + 2, marks=pytest.mark.slow, id="slow-machine")]
+)
+def test_a_script_that_cannot_bear_the_cutting_is_run_again_more_gently(pause):
+    # Only the second run gets to epoch 17, and by then a loop in a library would have had plenty.
     edits = {
         "for epoch in range(3):": "done = []\nfor epoch in range(1000):",
-        "sampler.set_epoch(epoch)": "sampler.set_epoch(epoch)\ndone.append(epoch)\ndone[epoch]",
+        "sampler.set_epoch(epoch)": f"""
+            sampler.set_epoch(epoch)
+            done.append(epoch)
+            done[epoch]
+            __import__("time").sleep({pause} if epoch == 17 else 0)
+        """,
     }
     report = check_script(write("classic", edits), nodes=1)
     assert report.exit_code == 0 and "several-writers" in report["passed"], str(report)

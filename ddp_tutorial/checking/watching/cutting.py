@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ddp_tutorial.checking.events import Place
-from ddp_tutorial.checking.plan import Cutting
+from ddp_tutorial.checking.plan import GENTLE_FACTOR, Cutting
 from ddp_tutorial.checking.watching.journal import Counts, Journal
 
 STEPS_IN_A_RUN = 200
 STEPS_IN_AN_EPOCH = 40
 STEPS_IN_A_LATER_EPOCH = 8  # So that there is time for many: a fault may wait for the sixth.
-GENTLE_FACTOR = 6
 ENOUGH_BATCHES = 200  # Of an evaluation.
 ENOUGH_BACKWARDS = 256  # With no step among them.
 SECONDS_IN_A_RUN = 4
