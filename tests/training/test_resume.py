@@ -274,11 +274,16 @@ def test_files_of_format_1_still_open():
 
 
 @pytest.mark.parametrize("kind", ["augmented", "stream"])
-def test_a_mid_epoch_snapshot_of_the_first_release_reaches_that_release_s_weights(kind, capsys):
+def test_a_mid_epoch_snapshot_of_the_first_release_reaches_that_release_s_weights(
+    kind, capsys, monkeypatch
+):
+    # Each processor's fastest kernels round in their own way, so take those that all can run.
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
     stored = Path(__file__).parents[1] / "formats/v1-mid-epoch"
     shutil.copytree(stored / kind, "out")
     resumed = launch(stored_run, kind, stored / "shards", "out", nprocs=RANKS)[0]
     (message,) = capsys.readouterr().out.splitlines()
     assert message.endswith(f"after step {LAST_SAVED_STEP} (epoch 1, batch 2)")
-    # Equal to the bit on the processor that wrote them; another may round differently.
+    # Equal to the bit only with the kernels that wrote them.
     torch.testing.assert_close(resumed, load("out/reached.pt"), atol=1e-5, rtol=0)
