@@ -94,14 +94,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
     add("--jobs", metavar="N", type=int, help="lessons at a time; by default, as many as fit")
 
-    exporting = command(export, "write the saved lessons' scripts and templates to scripts/")
-    add = exporting.add_argument
+    add = command(export, "write the saved lessons' scripts and templates to scripts/").add_argument
     add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
     add("--check", action="store_true", help="write nothing, and fail if a script is out of date")
     add("-o", "--output", metavar="FILE", type=Path, help="write this file instead")
-    add = exporting.add_mutually_exclusive_group().add_argument
     add("--template", action="store_true", help="only the template, which is plain PyTorch")
-    add("--standalone", action="store_true", help="include the helper code that the script uses")
 
     add = command(shard, "pack a data set into WebDataset shards, with an index").add_argument
     add("source", metavar="SOURCE", help="sample, synthetic, mnist, fashion-mnist or a folder")

@@ -19,29 +19,15 @@ LAYERS = [
     "training",
     "launching",
     "checking",
-    "bundling",
     "cluster",
     "course",
     "lab doctor cli __init__ __main__",
-    "notebook",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-# What the first release's lessons and scripts import, beside the names of ddp_tutorial itself.
-RELEASED = {
-    "cli": "main",
-    "cluster.description": "STOCK_IMAGE",
-    "cluster.preflight": "examine_job",
-    "doctor": "examine_machine",
-    "machine": "usable_cores",
+# What users' copies of the numbered scripts import, beside the names of ddp_tutorial itself.
+SCRIPT_IMPORTS = {
     "models": "input_shape",
-    "notebook": "plots",
-    "notebook.display": "expect, show_code, show_diff, show_source",
-    "notebook.exercises": "check",
-    "notebook.exercises.capstone": "ORIGINAL",
-    "notebook.plots": "curves, figure, nodes, pictures, rank_colour, rank_rows, show",
-    "notebook.rehearsal": "container_command, objects_in, unpack_files, without_script, write_job",
-    "notebook.shell": "Job, free_port, run",
-    "training.files": "checkpoint_path, new_run_folder, save_checkpoint",
+    "training.files": "checkpoint_path, save_checkpoint",
     "training.options": "at_least_one, resumable_options, training_options",
     "world": "on_rank_0, single_process",
 }
@@ -74,11 +60,11 @@ def test_the_lowest_layer_needs_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("module", RELEASED)
-def test_released_import_paths_still_work(module):
+@pytest.mark.parametrize("module", SCRIPT_IMPORTS)
+def test_the_imports_of_copied_scripts_work(module):
     found = {}
-    exec(f"from ddp_tutorial.{module} import {RELEASED[module]}", found)
-    assert found.keys() >= set(RELEASED[module].split(", "))
+    exec(f"from ddp_tutorial.{module} import {SCRIPT_IMPORTS[module]}", found)
+    assert found.keys() >= set(SCRIPT_IMPORTS[module].split(", "))
 
 
 def test_the_reference_lists_every_public_name():

@@ -5,11 +5,9 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddp_tutorial.bundling.standalone import standalone_from_script
 from ddp_tutorial.cluster.description import Description
 from ddp_tutorial.cluster.program import Program, read_script
 from ddp_tutorial.cluster.remarks import note, warn
@@ -85,19 +83,12 @@ def is_text(content: bytes) -> bool:
     return not UNWRITABLE.search(content.decode(errors="surrogateescape"))
 
 
-def script_content(program: Program) -> bytes:
-    source = read_script(Path(program.target))
-    with suppress(UsageError):  # Then it is not one of ours, and travels as it is.
-        source = standalone_from_script(source)
-    return source.encode()
-
-
 def contents(job: Description) -> Iterator[tuple[Path, str, bytes]]:
     """Each file's origin, its place under /files, and its bytes."""
     program, script = job.program, None
     if program.is_local_script:
         script = absolute(Path(program.target))
-        yield script, script_name(program), script_content(program)
+        yield script, script_name(program), read_script(script).encode()
     for entry in filter(None, job.file):
         top = absolute(Path(os.path.expanduser(entry)))
         landing = landing_place(top, program)
@@ -152,10 +143,6 @@ def too_large(files: list[Packed]) -> str:
 
 def remark_on(job: Description, files: list[Packed]) -> None:
     """Say what the pods will see otherwise than this machine does."""
-    if job.program.is_local_script and files[0].content != read_script(files[0].origin).encode():
-        note(
-            f"{files[0].origin.name} travels as a standalone file, whose default data is synthetic."
-        )
     places = {file.origin: file.place for file in files}
     if not job.program.in_image:
         folder = job.program.folder

@@ -12,11 +12,11 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from ddp_tutorial.bundling.source import split_imports
 from ddp_tutorial.course.book.markup import fenced
 from ddp_tutorial.course.export import script_parts
 from ddp_tutorial.course.kernel_templates import template_path
 from ddp_tutorial.course.lessons import find_lesson
+from ddp_tutorial.course.source import split_imports
 from ddp_tutorial.launching.reports import RankError
 
 # Tints over the theme's own background, under its own ink, so that they suit light and dark.

@@ -3,16 +3,15 @@
 import ast
 from pathlib import Path
 
-from ddp_tutorial.bundling.source import (
+from ddp_tutorial.course.lab_names import LAB_HOMES
+from ddp_tutorial.course.lessons import lesson_title, read_cells
+from ddp_tutorial.course.source import (
     DEFINITIONS,
     Import,
     docstring,
     format_imports,
     split_imports,
 )
-from ddp_tutorial.bundling.standalone import bundled
-from ddp_tutorial.course.lab_names import LAB_HOMES
-from ddp_tutorial.course.lessons import lesson_title, read_cells
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import writable_folder, write_text
 
@@ -80,10 +79,6 @@ def script(lesson: Path) -> str:
     imports, body = script_parts(lesson)
     origin = f"Exported from {lesson.name}: edit that, then run `ddp-tutorial export`."
     return f"{docstring(lesson_title(lesson), origin)}\n\n{format_imports(imports)}\n\n\n{body}"
-
-
-def standalone_script(lesson: Path) -> str:
-    return bundled(lesson_title(lesson), *script_parts(lesson))
 
 
 def write_script(path: Path, text: str) -> None:

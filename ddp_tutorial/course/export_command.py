@@ -4,12 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from ddp_tutorial.course.export import export_cells, script, standalone_script, write_script
+from ddp_tutorial.course.export import export_cells, script, write_script
 from ddp_tutorial.course.lessons import all_lessons, find_lesson, own_course
 from ddp_tutorial.course.templates import templates_in
 from ddp_tutorial.errors import UsageError
-
-STANDALONE_LESSONS = ("05", "06", "07")
 
 
 def export_scripts(args: argparse.Namespace) -> bool:
@@ -49,7 +47,7 @@ def export_scripts(args: argparse.Namespace) -> bool:
 def files_from(lesson: Path, args: argparse.Namespace) -> dict[Path, str]:
     scripts = (own_course() or Path.cwd()) / "scripts"
     name = f"{lesson.stem}.py"
-    everything = not (args.template or args.standalone or args.output)
+    everything = not (args.template or args.output)
     files = {}
     if args.template or everything:
         for template, text in templates_in(lesson).items():
@@ -60,8 +58,5 @@ def files_from(lesson: Path, args: argparse.Namespace) -> dict[Path, str]:
         return files
     if not export_cells(lesson) and (files or not args.lessons):
         return files
-    if not args.standalone:
-        files[args.output or scripts / name] = script(lesson)
-    if args.standalone or (everything and lesson.name.startswith(STANDALONE_LESSONS)):
-        files[args.output or scripts / "standalone" / name] = standalone_script(lesson)
+    files[args.output or scripts / name] = script(lesson)
     return files

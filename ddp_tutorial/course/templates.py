@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ddp_tutorial.bundling.source import globals_used
 from ddp_tutorial.course.lessons import read_cells
+from ddp_tutorial.course.source import globals_used
 from ddp_tutorial.errors import UsageError
 
 FIRST_LINE = re.compile(r"\s*# (\w+\.py), part (\d+) of (\d+)[^\n]*\n?")

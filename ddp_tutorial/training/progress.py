@@ -1,14 +1,20 @@
-"""The bar that moves during an epoch."""
+"""The progress bar of an epoch."""
 
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
-from ddp_tutorial.training import no_progress
+
+class NoProgressBar(ExitStack):
+    """Takes tqdm's place on a node that has only torch."""
+
+    def update(self) -> None:
+        pass
 
 
 def epoch_bar(epoch: int, steps: int, done: int, rank: int) -> Any:
-    if not find_spec("tqdm"):  # As in a checkout on a GPU node that has only torch.
-        return no_progress.epoch_bar(epoch, steps, done, rank)
+    if not find_spec("tqdm"):
+        return NoProgressBar()
     from tqdm import tqdm
 
     # None means: only on a terminal, so that log files stay clean.

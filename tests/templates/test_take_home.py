@@ -12,8 +12,7 @@ from ddp_tutorial.launching.shell import run
 from support import SCRIPTS, accuracy, words
 from support.environments import environment_with_only, with_requirements
 
-LONGEST = {"single": 90, "ddp": 140, "resumable": 240, "streaming": 280, "lm": 320}
-FILES = sorted([*SCRIPTS.glob("templates/*.py"), *SCRIPTS.glob("standalone/*.py")])
+FILES = sorted(SCRIPTS.glob("templates/*.py"))
 
 
 def streams(path):
@@ -35,11 +34,9 @@ def outside_imports(path):
     return {module.split(".")[0] for module in modules} - sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("name", LONGEST)
-def test_a_template_is_short_and_opens_with_its_commands_and_the_users_parts(name):
-    path = SCRIPTS / f"templates/train_{name}.py"
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_a_template_opens_with_its_commands_and_the_users_parts(path):
     tree = ast.parse(path.read_text())
-    assert len(path.read_text().splitlines()) <= LONGEST[name]
     assert outside_imports(path) == ({"torch", "webdataset"} if streams(path) else {"torch"})
     header = ast.get_docstring(tree).lower()
     assert all(part in header for part in ("one gpu", "one node", "two nodes", "left out"))

@@ -45,7 +45,7 @@ def page_of(place: PurePosixPath) -> str | None:
     """The page of a file of the course. All pages lie in one folder, under released names."""
     if place.suffix == ".ipynb":
         return page_of_notebook(Path(place))
-    if place.parent.name in ("solutions", "slides", "standalone") or place.name == "questions.yaml":
+    if place.parent.name in ("solutions", "slides") or place.name == "questions.yaml":
         return None
     if place.suffix == ".md" or place.suffix in LANGUAGES:
         return f"{place.parent.name}-{place.stem}"

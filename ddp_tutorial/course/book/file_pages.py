@@ -17,7 +17,6 @@ BUILDS_ON = {
 KINDS_OF_SCRIPT = {
     "scripts/templates": "Templates",
     "scripts": "Ready-made scripts, and job.yaml",
-    "scripts/standalone": "Standalone scripts",
     "scripts/slurm": "Job files for Slurm",
     "scripts/kubernetes": "Job files for Kubernetes and Kubeflow",
 }

@@ -4,8 +4,11 @@ from pathlib import Path
 
 from ddp_tutorial.data.images.idx import idx_images
 from ddp_tutorial.data.images.memory import Images
+from ddp_tutorial.errors import UsageError
 
-DEFAULT_SOURCE = "sample"
+SAMPLE_FOLDER = Path(__file__).parents[1] / "sample"
+# The zip of the helper that travels to Kubernetes has no room for the sample.
+DEFAULT_SOURCE = "sample" if SAMPLE_FOLDER.is_dir() else "synthetic"
 FASHION_CLASSES = [
     *("T-shirt", "trousers", "pullover", "dress", "coat"),
     *("sandal", "shirt", "trainer", "bag", "ankle boot"),
@@ -13,5 +16,10 @@ FASHION_CLASSES = [
 
 
 def sample_images(split: str) -> Images:
-    images = idx_images(Path(__file__).parents[1] / "sample", split)
+    if not SAMPLE_FOLDER.is_dir():
+        raise UsageError(
+            "This copy of ddp_tutorial does not include the sample images. "
+            "Use --data synthetic, --data fashion-mnist or --data FOLDER."
+        )
+    images = idx_images(SAMPLE_FOLDER, split)
     return Images(images.pixels, images.labels, FASHION_CLASSES)

@@ -24,11 +24,6 @@ def split_imports(source: str) -> tuple[list[Import], str]:
     return imports, b"\n".join(lines).decode().strip()
 
 
-def names_defined(source: str) -> list[str]:
-    symbols = symtable.symtable(source, "script", "exec").get_symbols()
-    return [symbol.get_name() for symbol in symbols if symbol.is_assigned()]
-
-
 def globals_used(source: str) -> list[str]:
     def walk(table: symtable.SymbolTable) -> set[str]:
         used = [symbol for symbol in table.get_symbols() if symbol.is_referenced()]

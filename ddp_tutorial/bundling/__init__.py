@@ -1,1 +1,0 @@
-"""Packing a script and the helpers that it uses into one file."""

@@ -1,3 +1,0 @@
-"""An earlier name of `ddp_tutorial.data.shards.index`."""
-
-from ddp_tutorial.data.shards.index import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""Import paths that earlier lessons use. New code takes these names from `ddp_tutorial.lab`."""

@@ -1,3 +1,0 @@
-"""An earlier name of `ddp_tutorial.course.exercises.capstone`."""
-
-from ddp_tutorial.course.exercises.capstone import *  # noqa: F403
