@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from ddp_tutorial.machine import POLITE_THREADS
 # Tests share their cores with the ranks that they start.
 torch.set_num_threads(1)
 os.environ.update(POLITE_THREADS)
+# A shell starts background jobs with SIGINT ignored, and the processes that we interrupt in tests
+# would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 QUICK_START = str(Path(__file__).with_name("quick_start"))
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), QUICK_START])
@@ -17,7 +21,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--needing-gpus", type=int, help="only the tests that need just so many GPUs")
+    parser.addoption("--needing-gpus", type=int, help="only the tests that need exactly this many GPUs")
 
 
 def pytest_collection_modifyitems(config, items):
