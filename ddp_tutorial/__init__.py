@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ddp_tutorial.training.loop import train_epoch
     from ddp_tutorial.world import World, process_group
 
-_HOMES = {
+_MODULES = {
     "HangError": "launching.reports",
     "RankError": "launching.reports",
     "UsageError": "errors",
@@ -56,9 +56,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = import_module(f"{__name__}.{_HOMES[name]}")
+    home = import_module(f"{__name__}.{_MODULES[name]}")
     if name in ("launch", "check_script"):
         import_module(f"{__name__}.launching.processes").warm_up()
     return getattr(home, name)

@@ -6,7 +6,7 @@ Names load on first use, so a lesson waits only for what it takes.
 from importlib import import_module
 from typing import Any
 
-from ddp_tutorial.course.lab_names import LAB_HOMES
+from ddp_tutorial.course.lab_names import LAB_MODULES
 from ddp_tutorial.launching.processes import warm_up
 
 warm_up()
@@ -15,10 +15,10 @@ warm_up()
 def __getattr__(name: str) -> Any:
     if name == "plots":
         return import_module("ddp_tutorial.course.plots")
-    if name not in LAB_HOMES:
+    if name not in LAB_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(LAB_HOMES[name]), name)
+    return getattr(import_module(LAB_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*LAB_HOMES, "plots"]
+    return [*LAB_MODULES, "plots"]

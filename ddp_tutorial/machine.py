@@ -8,7 +8,7 @@ from pathlib import Path
 
 # OpenMP's idle threads spin by default. When other learners use the same cores, that makes a small
 # model train tens of times more slowly.
-POLITE_THREADS = {"OMP_WAIT_POLICY": "PASSIVE"}
+PASSIVE_OPENMP = {"OMP_WAIT_POLICY": "PASSIVE"}
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 

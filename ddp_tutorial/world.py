@@ -51,7 +51,7 @@ class World:
 
 def single_process(device: str = "auto") -> World:
     """A world of one, with no process group, for code that cannot share its work."""
-    if env_number("WORLD_SIZE", 1) > 1:
+    if env_int("WORLD_SIZE", 1) > 1:
         raise UsageError(
             "This script trains in one process; more ranks would each repeat its work. "
             "Run it with python, or use 04_multi_gpu.py."
@@ -74,7 +74,7 @@ def process_group(
     # destroy_process_group() and now and then abort the process as it exits.
     import_module("torch.distributed.nn")
     patience = timedelta(seconds=timeout)
-    local_rank = env_number("LOCAL_RANK", 0)
+    local_rank = env_int("LOCAL_RANK", 0)
     offer = device_offer(device, local_rank)
     store, rank, size = meet_peers(patience)
     chosen = agree_on_device(offer, rank, partial(exchange_offers, store, rank, size))
@@ -84,7 +84,7 @@ def process_group(
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     if backend == "gloo":
-        prepare_gloo(size, one_node=env_number("LOCAL_WORLD_SIZE", 1) == size)
+        prepare_gloo(size, one_node=env_int("LOCAL_WORLD_SIZE", 1) == size)
     device_id = chosen if backend == "nccl" else None
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id
@@ -132,7 +132,7 @@ def hold_group_until_exit() -> None:
     atexit.register(HELD_GROUP.clear)
 
 
-def env_number(name: str, default: int) -> int:
+def env_int(name: str, default: int) -> int:
     text = os.environ.get(name, str(default)).strip()
     if not text.isdecimal():
         raise UsageError(f"{name} is {text!r}. Set it to a whole number, or let torchrun set it.")
@@ -141,14 +141,14 @@ def env_number(name: str, default: int) -> int:
 
 def meet_peers(patience: timedelta) -> tuple[dist.Store, int, int]:
     """The key-value store that all ranks share, this process's rank, and the world size."""
-    if "RANK" not in os.environ and env_number("WORLD_SIZE", 1) == 1:
+    if "RANK" not in os.environ and env_int("WORLD_SIZE", 1) == 1:
         if sys.platform == "win32":  # It has no HashStore.
             return dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=False), 0, 1
         return dist.HashStore(), 0, 1
     for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         if not os.environ.get(name):
             raise UsageError(f"{name} is not set. Set it, or start this script with torchrun.")
-    rank, size = env_number("RANK", 0), env_number("WORLD_SIZE", 1)
+    rank, size = env_int("RANK", 0), env_int("WORLD_SIZE", 1)
     if rank >= size:
         raise UsageError(f"RANK is {rank} but WORLD_SIZE is {size}. Ranks count from 0.")
     store, _, _ = next(dist.rendezvous("env://", timeout=patience))

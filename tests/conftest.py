@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from ddp_tutorial.machine import POLITE_THREADS
+from ddp_tutorial.machine import PASSIVE_OPENMP
 
 # Tests share their cores with the ranks that they start.
 torch.set_num_threads(1)
-os.environ.update(POLITE_THREADS)
+os.environ.update(PASSIVE_OPENMP)
 # A shell starts background jobs with SIGINT ignored, and the processes that we interrupt in tests
 # would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,7 +21,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--needing-gpus", type=int, help="only the tests that need exactly this many GPUs")
+    parser.addoption(
+        "--needing-gpus", type=int, help="only the tests that need exactly this many GPUs"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -70,7 +70,7 @@ def test_a_failing_nccl_rank_ends_both_nodes():
     with Job() as job:
         agents = [job.start(command) for command in sharing_the_gpu(two_nodes(script))]
         job.wait_for(r"Root Cause[^$]*OSError: mine", timeout=120)
-        job.relay(lambda: all(agent.poll() for agent in agents), 150)
+        job.wait_until(lambda: all(agent.poll() for agent in agents), 150)
         assert all(agent.poll() for agent in agents)
     assert not list(Path().rglob("model.pt"))
 

@@ -45,7 +45,7 @@ def parts_imported(path):
         for name in names:
             if name.startswith("ddp_tutorial."):
                 part = name.split(".")[1]
-                yield ddp_tutorial._HOMES.get(part, part).split(".")[0]
+                yield ddp_tutorial._MODULES.get(part, part).split(".")[0]
 
 
 def test_imports_point_one_way():

@@ -18,8 +18,8 @@ from ddp_tutorial.checking.launchers import environment_for, write_scontrol
 from ddp_tutorial.checking.plan import GENTLE_FACTOR, Cutting, Plan, Scratch
 from ddp_tutorial.checking.records import Records
 from ddp_tutorial.launching.processes import RankProcess, python_module, rank_starter
+from ddp_tutorial.launching.reaper import JOB_ID_VAR
 from ddp_tutorial.launching.supervisor import Supervisor
-from ddp_tutorial.launching.sweeper import MARK
 
 LOOK_EVERY = 0.1  # Seconds.
 LAST_LINES = 15
@@ -51,14 +51,14 @@ class CheckedJob(Supervisor[RankProcess]):
         self.still_since: tuple[float, float, int] | None = None
         self.plenty_since: float | None = None
 
-    def hear(self, number: int, line: str) -> None:
+    def on_line(self, number: int, line: str) -> None:
         if line.strip():
             self.last_lines.append(line[:300].replace(str(self.scratch.shadow), ""))
 
     def run(self) -> Ending:
         token = uuid.uuid4().hex
         sweeper = subprocess.Popen(
-            python_module("ddp_tutorial.launching.sweeper", token),
+            python_module("ddp_tutorial.launching.reaper", token),
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -78,7 +78,7 @@ class CheckedJob(Supervisor[RankProcess]):
         start_process = rank_starter()
         path = [entry for entry in map(str, sys.path) if os.path.isabs(entry)]
         for number in range(self.plan.processes):
-            environment = environment_for(self.plan, self.scratch, number) | {MARK: token}
+            environment = environment_for(self.plan, self.scratch, number) | {JOB_ID_VAR: token}
             settings = {"environment": environment, "folder": os.getcwd(), "path": path}
             (self.scratch.root / f"{number}.settings").write_text(json.dumps(settings))
             process = start_process(
@@ -88,10 +88,10 @@ class CheckedJob(Supervisor[RankProcess]):
 
     def await_ending(self) -> Ending:
         deadline = time.monotonic() + self.plan.timeout
-        while not self.relay(lambda: not self.running(), LOOK_EVERY):
+        while not self.wait_until(lambda: not self.running(), LOOK_EVERY):
             self.records.catch_up()
             if self.has_failure():
-                self.relay(lambda: not self.running(), SECONDS_TO_BLAME)
+                self.wait_until(lambda: not self.running(), SECONDS_TO_BLAME)
                 return Ending.FAILED
             if self.is_hung():
                 return Ending.HUNG
@@ -101,7 +101,7 @@ class CheckedJob(Supervisor[RankProcess]):
                 return Ending.OUT_OF_TIME
             if psutil.virtual_memory().available < LEAST_MEMORY:
                 return Ending.OUT_OF_MEMORY
-        self.relay(lambda: not self.talking, 0.5)
+        self.wait_until(lambda: not self.open_outputs, 0.5)
         self.records.catch_up()
         return Ending.FAILED if self.has_failure() else Ending.EXITED
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ddp_tutorial.checking.plan import SCRATCH_VARIABLE, Plan, Scratch
-from ddp_tutorial.machine import POLITE_THREADS, usable_cores
+from ddp_tutorial.machine import PASSIVE_OPENMP, usable_cores
 
 NODE_VARIABLE = "DDP_TUTORIAL_CHECK_NODE"
 SITE = Path(__file__).parent / "watching" / "site"
@@ -98,7 +98,7 @@ def write_scontrol(plan: Plan, scratch: Scratch) -> None:
 
 def environment_for(plan: Plan, scratch: Scratch, number: int) -> dict[str, str]:
     variables: dict[str, object] = {
-        **POLITE_THREADS,
+        **PASSIVE_OPENMP,
         **{name: value for name, value in os.environ.items() if not INHERITED_JOB.fullmatch(name)},
         **TRACKERS_OFF,
         "MLFLOW_TRACKING_URI": (scratch.temp / "mlruns").as_uri(),

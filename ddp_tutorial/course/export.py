@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-from ddp_tutorial.course.lab_names import LAB_HOMES
+from ddp_tutorial.course.lab_names import LAB_MODULES
 from ddp_tutorial.course.lessons import lesson_title, read_cells
 from ddp_tutorial.course.source import (
     DEFINITIONS,
@@ -35,7 +35,7 @@ def without_lab(node: Import) -> list[Import]:
     if not isinstance(node, ast.ImportFrom) or node.module != "ddp_tutorial.lab":
         return [node]
     return [
-        ast.ImportFrom(LAB_HOMES.get(alias.name, node.module), [alias], level=0)
+        ast.ImportFrom(LAB_MODULES.get(alias.name, node.module), [alias], level=0)
         for alias in node.names
     ]
 

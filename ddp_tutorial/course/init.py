@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ddp_tutorial.course.lessons import LITTER_ENDING, LITTER_FOLDERS, files_of, packaged_course
+from ddp_tutorial.course.lessons import IGNORED_FOLDERS, IGNORED_SUFFIX, files_of, packaged_course
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import atomic_write
 
-IGNORED = (*(f"{name}/" for name in LITTER_FOLDERS), f"*{LITTER_ENDING}")
+IGNORED = (*(f"{name}/" for name in IGNORED_FOLDERS), f"*{IGNORED_SUFFIX}")
 
 
 def course_files() -> dict[Path, bytes]:

@@ -31,6 +31,6 @@ NAMES_BY_HOME = {
     "training.options": ("at_least_one", "resumable_options", "training_options"),
     "world": ("on_rank_0", "single_process"),
 }
-LAB_HOMES = {
+LAB_MODULES = {
     name: f"ddp_tutorial.{home}" for home, names in NAMES_BY_HOME.items() for name in names
 }

@@ -9,8 +9,8 @@ from typing import Any
 from ddp_tutorial.errors import UsageError
 
 LESSON_FILE = re.compile(r"\d\d_\w+\.ipynb")
-LITTER_FOLDERS = ("runs", "build", "__pycache__", ".ipynb_checkpoints")
-LITTER_ENDING = ".nbconvert.ipynb"
+IGNORED_FOLDERS = ("runs", "build", "__pycache__", ".ipynb_checkpoints")
+IGNORED_SUFFIX = ".nbconvert.ipynb"
 
 
 def packaged_course() -> Path:
@@ -29,8 +29,8 @@ def files_of(course: Path) -> list[Path]:
     found = []
     for part in ("notebooks", "scripts", "docs"):
         for folder, subfolders, names in os.walk(course / part):
-            subfolders[:] = [name for name in subfolders if name not in LITTER_FOLDERS]
-            found += [Path(folder, name) for name in names if not name.endswith(LITTER_ENDING)]
+            subfolders[:] = [name for name in subfolders if name not in IGNORED_FOLDERS]
+            found += [Path(folder, name) for name in names if not name.endswith(IGNORED_SUFFIX)]
     return sorted(path for path in found if path.is_file())
 
 

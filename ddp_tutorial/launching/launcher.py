@@ -152,7 +152,7 @@ class Ranks(Supervisor[RankProcess]):
         raised = [rank for rank in self.running() if (self.folder / f"{rank}.error").exists()]
         return [reports.read_failure(self.folder, rank, 1, time.time()) for rank in raised]
 
-    def hear(self, rank: int, line: str) -> None:
+    def on_line(self, rank: int, line: str) -> None:
         text, is_message, message = line.partition(MESSAGE)
         self.unfinished_lines[rank] += text
         if not is_message:
@@ -163,7 +163,7 @@ class Ranks(Supervisor[RankProcess]):
             self.started.add(rank)
         elif kind == "returned":
             self.exits[rank] = Exit(0, time.time())
-            self.talking.discard(rank)
+            self.open_outputs.discard(rank)
         elif not self.quiet:
             self.show_drawing(rank, kind, content)
 
@@ -200,14 +200,14 @@ class Ranks(Supervisor[RankProcess]):
         def all_started() -> bool:
             return len(self.started) == len(self.processes)
 
-        if not self.relay(lambda: all_started() or self.failures(), START_LIMIT):
+        if not self.wait_until(lambda: all_started() or self.failures(), START_LIMIT):
             raise reports.HangError(
                 f"the ranks had not started after {START_LIMIT} s.\n\n{self.standings()}\n\n"
                 "Does a module that the function uses wait for something as it is imported?"
             )
-        in_time = self.relay(lambda: not self.running() or self.failures(), timeout)
+        in_time = self.wait_until(lambda: not self.running() or self.failures(), timeout)
         if self.failures():
-            self.relay(
+            self.wait_until(
                 lambda: not self.running() or not all(f.lost_a_peer for f in self.failures()),
                 BLAME_LIMIT,
             )
@@ -229,7 +229,7 @@ class Ranks(Supervisor[RankProcess]):
         def has_answered(rank: int) -> bool:
             return rank in self.exits or bool(reports.read_stack(self.folder, rank))
 
-        self.relay(lambda: all(has_answered(rank) for rank in asked), 2)
+        self.wait_until(lambda: all(has_answered(rank) for rank in asked), 2)
         time.sleep(0.05)  # A stack is written in many pieces.
         return {rank: reports.read_stack(self.folder, rank) for rank in running}
 
@@ -240,10 +240,10 @@ class Ranks(Supervisor[RankProcess]):
         cut_short = len(self.returned()) < len(self.processes)
         try:
             self.kill_running()
-            self.relay(lambda: not self.running(), EXIT_LIMIT)
+            self.wait_until(lambda: not self.running(), EXIT_LIMIT)
             # Something that a rank started may hold its pipe open: wait only while lines come.
             for _ in range(30):
-                if self.relay(lambda: not self.talking, 1) or self.events.empty():
+                if self.wait_until(lambda: not self.open_outputs, 1) or self.events.empty():
                     break
         finally:
             self.close(wait=cut_short)

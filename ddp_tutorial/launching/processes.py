@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from ddp_tutorial.launching.output import in_kernel
-from ddp_tutorial.machine import POLITE_THREADS
+from ddp_tutorial.machine import PASSIVE_OPENMP
 
 USE_FORK_SERVER = sys.platform == "linux"
 # Libraries read these once, as they load. When one changes, the fork server is replaced.
@@ -61,7 +61,7 @@ def python_module(module: str, *args: object) -> list[str]:
 def spawn_rank(folder: Path, rank: int, module: str) -> RankProcess:
     process = subprocess.Popen(
         python_module(module, folder, rank),
-        env={**POLITE_THREADS, **os.environ},
+        env={**PASSIVE_OPENMP, **os.environ},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -90,7 +90,7 @@ class ForkServer:
         with theirs:
             self.process = subprocess.Popen(
                 python_module("ddp_tutorial.launching.forkserver", theirs.fileno()),
-                env={**POLITE_THREADS, **os.environ, **quiet},
+                env={**PASSIVE_OPENMP, **os.environ, **quiet},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

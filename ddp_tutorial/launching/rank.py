@@ -41,7 +41,7 @@ def run_rank(folder: Path, rank: int) -> NoReturn:
         faulthandler.enable(stack_file)
         if STACK_SIGNAL:
             faulthandler.register(STACK_SIGNAL, stack_file)
-        threading.Thread(target=obey_kernel, args=(os.dup(0), stack_file), daemon=True).start()
+        threading.Thread(target=watch_parent, args=(os.dup(0), stack_file), daemon=True).start()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         settings = pickle.loads((folder / f"{rank}.settings").read_bytes())
         become_fresh_process(settings)
@@ -85,7 +85,7 @@ def run_rank(folder: Path, rank: int) -> NoReturn:
         os._exit(code)
 
 
-def obey_kernel(lifeline: int, stack_file: IO[str]) -> None:
+def watch_parent(lifeline: int, stack_file: IO[str]) -> None:
     """A byte asks for the stack, where signals cannot. The pipe's end means the kernel is gone."""
     while os.read(lifeline, 1):
         faulthandler.dump_traceback(stack_file)

@@ -14,10 +14,10 @@ from typing import Any
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.launching.output import print_labelled
 from ddp_tutorial.launching.processes import python_module
+from ddp_tutorial.launching.reaper import JOB_ID_VAR
 from ddp_tutorial.launching.reports import LaunchError, brief_interrupt
 from ddp_tutorial.launching.supervisor import Supervisor
-from ddp_tutorial.launching.sweeper import MARK
-from ddp_tutorial.machine import POLITE_THREADS, usable_cores
+from ddp_tutorial.machine import PASSIVE_OPENMP, usable_cores
 from ddp_tutorial.world import LOOPBACK_INTERFACE
 
 # The kernel's environment may not be on PATH, and another may be.
@@ -72,7 +72,7 @@ class Job(Supervisor[subprocess.Popen]):
 
     def __enter__(self) -> "Job":
         self.sweeper = subprocess.Popen(
-            python_module("ddp_tutorial.launching.sweeper", self.token),
+            python_module("ddp_tutorial.launching.reaper", self.token),
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -104,7 +104,7 @@ class Job(Supervisor[subprocess.Popen]):
         try:
             process = subprocess.Popen(
                 [*PROGRAMS.get(words[0], words[:1]), *words[1:]],
-                env=POLITE_THREADS | defaults | inherited | variables | {MARK: self.token},
+                env=PASSIVE_OPENMP | defaults | inherited | variables | {JOB_ID_VAR: self.token},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -117,7 +117,7 @@ class Job(Supervisor[subprocess.Popen]):
         self.watch(process, process.stdout)
         return process
 
-    def hear(self, number: int, line: str) -> None:
+    def on_line(self, number: int, line: str) -> None:
         label = self.labels[number]
         self.lines.append(f"[{label}] {line}" if label else line)
         if re.search(self.only, line):
@@ -130,7 +130,7 @@ class Job(Supervisor[subprocess.Popen]):
         def match() -> re.Match | None:
             return re.search(pattern, "\n".join(self.lines[seen:]), re.MULTILINE)
 
-        self.relay(lambda: match() or not self.talking, timeout)
+        self.wait_until(lambda: match() or not self.open_outputs, timeout)
         if not (found := match()):
             raise self.error(f"no line matched {pattern!r}.")
         return found
@@ -139,7 +139,7 @@ class Job(Supervisor[subprocess.Popen]):
         """Send SIGTERM to one command, and wait for it. Its exit then counts as no failure."""
         self.stopped.append(process)
         process.terminate()
-        if not self.relay(lambda: process.poll() is not None, timeout):
+        if not self.wait_until(lambda: process.poll() is not None, timeout):
             raise self.error(f"a command ignored SIGTERM for {timeout:g} s.")
 
     def finish(self, timeout: float | None = 600, *, fails: bool = False) -> None:
@@ -152,10 +152,10 @@ class Job(Supervisor[subprocess.Popen]):
                 if code != 0 and self.processes[number] not in self.stopped
             ]
 
-        if not self.relay(lambda: not self.running() or failed(), timeout):
+        if not self.wait_until(lambda: not self.running() or failed(), timeout):
             raise self.error(f"still running after {timeout:g} s, and so was stopped.")
         done = set(self.exits)
-        self.relay(lambda: not self.talking & done, 3)
+        self.wait_until(lambda: not self.open_outputs & done, 3)
         if failed() and not fails:
             first = failed()[0]
             name, code = self.labels[first] or "the command", self.processes[first].returncode

@@ -33,21 +33,21 @@ class Supervisor(Generic[P]):
 
     def __init__(self) -> None:
         self.processes: list[P] = []
-        self.talking: set[int] = set()  # Those whose output has not ended.
+        self.open_outputs: set[int] = set()  # Those whose output has not ended.
         self.exits: dict[int, Exit] = {}
         self.waiters: list[threading.Thread] = []
         # Bounded, so a process that floods its output is slowed instead of filling the memory.
         self.events: queue.Queue[Callable[[], object]] = queue.Queue(maxsize=1000)
         self.closed = False
 
-    def hear(self, number: int, line: str) -> None:
+    def on_line(self, number: int, line: str) -> None:
         """What to do with a whole line of output."""
         raise NotImplementedError
 
     def watch(self, process: P, output: IO[bytes]) -> None:
         number = len(self.processes)
         self.processes.append(process)
-        self.talking.add(number)
+        self.open_outputs.add(number)
         waiter = threading.Thread(target=self.await_exit, args=[number], daemon=True)
         waiter.start()
         self.waiters.append(waiter)
@@ -62,8 +62,8 @@ class Supervisor(Generic[P]):
             for line in output:
                 # Of a line that redraws itself, keep the last state.
                 text = line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
-                self.post(partial(self.hear, number, text))
-        self.post(partial(self.talking.discard, number))
+                self.post(partial(self.on_line, number, text))
+        self.post(partial(self.open_outputs.discard, number))
 
     def post(self, event: Callable[[], object]) -> None:
         while not self.closed:
@@ -71,7 +71,7 @@ class Supervisor(Generic[P]):
                 self.events.put(event, timeout=0.2)
                 return
 
-    def relay(self, until: Callable[[], object], seconds: float | None) -> bool:
+    def wait_until(self, until: Callable[[], object], seconds: float | None) -> bool:
         """Act on events until the condition holds. False if the time ran out first."""
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         while not until():

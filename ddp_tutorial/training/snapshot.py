@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.training.files import save_atomically
 from ddp_tutorial.training.tensors import map_leaves
-from ddp_tutorial.world import env_number, from_every_rank, rank_and_size
+from ddp_tutorial.world import env_int, from_every_rank, rank_and_size
 
 SNAPSHOT_FORMAT = 1
 SNAPSHOT_KEYS = {"model", "optimizer", "scheduler", "scaler", "random", "step", "settings", "log"}
@@ -96,7 +96,7 @@ def newest_snapshot(path: Path, verify: Callable[[dict], None]) -> dict[str, Any
 
     def look() -> int:
         nonlocal file, snapshot
-        if rank > 0 and env_number("LOCAL_RANK", 0) > 0:
+        if rank > 0 and env_int("LOCAL_RANK", 0) > 0:
             return -1
         try:
             file = open_files.enter_context(path.open("rb"))

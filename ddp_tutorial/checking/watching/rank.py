@@ -17,7 +17,7 @@ from ddp_tutorial.checking.launchers import arguments_for, download_caches
 from ddp_tutorial.checking.plan import Plan, Scratch
 from ddp_tutorial.checking.watching.landlock import forbid_writing_outside
 from ddp_tutorial.checking.watching.start import Watcher
-from ddp_tutorial.launching.rank import obey_kernel
+from ddp_tutorial.launching.rank import watch_parent
 
 
 def run_rank(folder: Path, number: int) -> NoReturn:
@@ -26,7 +26,7 @@ def run_rank(folder: Path, number: int) -> NoReturn:
     plan, code = scratch.plan(), 1
     become_fresh_process(json.loads((folder / f"{number}.settings").read_text()))
     is_confined = forbid_writing_outside([str(folder), "/dev", "/proc", *download_caches()])
-    threading.Thread(target=obey_kernel, args=(os.dup(0), sys.stderr), daemon=True).start()
+    threading.Thread(target=watch_parent, args=(os.dup(0), sys.stderr), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     atexit._clear()
     watcher = Watcher(scratch)

@@ -10,14 +10,14 @@ from contextlib import suppress
 
 import psutil
 
-MARK = "DDP_TUTORIAL_JOB"
+JOB_ID_VAR = "DDP_TUTORIAL_JOB"
 
 
 def marked(token: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.environ().get(MARK) == token and process.pid != os.getpid():
+            if process.environ().get(JOB_ID_VAR) == token and process.pid != os.getpid():
                 found.append(process)
     return found
 
