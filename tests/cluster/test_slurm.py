@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ddp_tutorial import launch
-from ddp_tutorial.course.exercises import job_file_stand_ins as stand_ins
+from ddp_tutorial.course.exercises import mock_slurm
 from support import SCRIPTS, accuracy, eventually, load, script_main
 from support.jobs import (
     STATIC_JOB_FILE,
@@ -259,8 +259,8 @@ def test_the_judge_lays_out_a_job_as_slurm_does(options):
     found = re.findall(r"task (\d) (\d) (\d+)", log(job))
     nodes, gpus, cores = (list(map(int, column)) for column in zip(*found))
     tasks = [nodes.count(node) for node in range(max(nodes) + 1)]
-    request, _ = stand_ins.read_options(options.split())
-    assert stand_ins.allocate(request) == stand_ins.Allocation(tasks, min(gpus), min(cores))
+    request, _ = mock_slurm.read_options(options.split())
+    assert mock_slurm.allocate(request) == mock_slurm.Allocation(tasks, min(gpus), min(cores))
 
 
 def test_lesson_08_opted_in(monkeypatch):

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ddp_tutorial.course.exercises import check, judging
-from ddp_tutorial.course.exercises.judging import JUDGES
+from ddp_tutorial.course.exercises import check, grading
+from ddp_tutorial.course.exercises.grading import GRADERS
 from ddp_tutorial.course.lessons import lessons_in, read_cells
 from support import ROOT
 
@@ -62,7 +62,7 @@ def each_edit(edits):
 
 
 def test_every_exercise_is_covered():
-    assert set(STUBS) - TESTED_APART == set(MISTAKES) == set(JUDGES) - TESTED_APART
+    assert set(STUBS) - TESTED_APART == set(MISTAKES) == set(GRADERS) - TESTED_APART
     for name, mistakes in MISTAKES.items():
         assert len({meaning for _, _, meaning in mistakes}) >= 2, name
 
@@ -88,7 +88,7 @@ def test_a_harmless_change_passes(name, old, new):
 def test_a_mistake_is_explained(name, old, new, meaning):
     verdict = verdict_on(name, edited_solution(name, old, new))
     assert verdict.status == "wrong" and meaning in verdict.message, verdict
-    assert str(Path(judging.__file__).parent) not in verdict.message
+    assert str(Path(grading.__file__).parent) not in verdict.message
 
 
 @pytest.mark.parametrize("name", sorted(MISTAKES.keys() - PREDICTIONS))
@@ -114,12 +114,12 @@ def test_a_ddp_class_that_is_right_so_far_is_told_its_next_stage(old, new, passe
 
 
 def test_a_deadlock_is_shown_with_advice_that_can_be_followed(monkeypatch):
-    monkeypatch.setattr(judging, "PATIENCE", 5)
+    monkeypatch.setattr(grading, "PATIENCE", 5)
     verdict = verdict_on("swap", edited_solution("swap", "dist.isend", "dist.send"))
     assert verdict.status == "wrong" and "never finished" in verdict.message
     assert "Ranks 0, 1 are at" in verdict.message and "inside send()" in verdict.message
     assert "every recv needs a send" in verdict.message
-    assert "timeout" not in verdict.message and "judging.py" not in verdict.message
+    assert "timeout" not in verdict.message and "grading.py" not in verdict.message
 
 
 def test_a_right_answer_may_be_many_times_slower_than_usual():

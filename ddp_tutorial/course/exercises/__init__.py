@@ -18,7 +18,7 @@ from ddp_tutorial.course.exercises import (
     replicas,
     ring,
 )
-from ddp_tutorial.course.exercises.judging import JUDGES, NotYet, Wrong
+from ddp_tutorial.course.exercises.grading import GRADERS, NotYet, Wrong
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.launching.reports import HangError, RankError
 
@@ -56,12 +56,12 @@ class Verdict:
 
 def check(exercise: str, answer: Any) -> Verdict:
     """Judge an answer on real ranks. Whatever the answer does, the notebook carries on."""
-    if exercise not in JUDGES:
-        raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(JUDGES)}.")
+    if exercise not in GRADERS:
+        raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(GRADERS)}.")
     if answer is None:
         return Verdict("not yet", FILL_IT_IN)
     try:
-        return Verdict("passed", JUDGES[exercise](answer))
+        return Verdict("passed", GRADERS[exercise](answer))
     except NotYet as untouched:
         return Verdict("not yet", str(untouched))
     except (Wrong, UsageError) as wrong:

@@ -16,7 +16,7 @@ from ddp_tutorial.checking.evidence import Run
 from ddp_tutorial.checking.plan import Cutting, Plan
 from ddp_tutorial.checking.rules.same_data import rows_of
 from ddp_tutorial.checking.watching.sketches import row_hashes, sketches
-from ddp_tutorial.course.exercises.judging import NotYet, Wrong, judge, require, weights
+from ddp_tutorial.course.exercises.grading import NotYet, Wrong, grader, require, weights
 from ddp_tutorial.course.lessons import packaged_course
 
 ORIGINAL = packaged_course() / "notebooks" / "workshop" / "spirals.py"
@@ -30,7 +30,7 @@ LOADS = "The checkpoint loads"
 POINTS = (AGREE, SPLIT, RESHUFFLED, LIKE_ONE, ONE_WRITER, LOADS)
 
 
-@judge
+@grader
 def capstone(answer: str | Path) -> str:
     script = Path(answer)
     require(script.is_file(), f"There is no file {script}.")

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ddp_tutorial.cluster.rehearsal import container_command
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     compare,
+    grader,
     hash_as_on_a_node_of_its_own,
-    judge,
     on_one_rank,
     on_ranks,
     require,
@@ -45,7 +45,7 @@ def slurm_tasks(tasks_on_each_node: list[int]) -> list[dict[str, str]]:
     return tasks
 
 
-@judge
+@grader
 def from_slurm(answer: Callable) -> str:
     layouts = [[2, 2], [3, 3], [4, 4, 4]]
 
@@ -73,7 +73,7 @@ def from_slurm(answer: Callable) -> str:
     return "Slurm's tasks are now ranks."
 
 
-@judge
+@grader
 def port_for(answer: Callable) -> str:
     neighbours = [range(7, 12), range(48_213_507, 48_213_512)]
     # Where a remainder that is a little too large would leave the range of ports.
@@ -106,7 +106,7 @@ def port_for(answer: Callable) -> str:
     return "The same on every node, and different for neighbouring jobs."
 
 
-@judge
+@grader
 def master_address(answer: Callable) -> str:
     names = [("train", "ranks"), ("big-model-2", "peers")]
 
@@ -131,7 +131,7 @@ def master_address(answer: Callable) -> str:
     return "The host name, then the subdomain."
 
 
-@judge
+@grader
 def node_rank_flag(answer: Any) -> str:
     words = list(answer) if isinstance(answer, list | tuple) else [answer]
     require(
@@ -178,7 +178,7 @@ def operator_variables(pod: int, pods: int, version: str, per_pod: int | None) -
     )
 
 
-@judge
+@grader
 def agent_numbers(answer: Callable) -> str:
     cases = [
         (pod, pods, version, per_pod)
@@ -204,7 +204,7 @@ def agent_numbers(answer: Callable) -> str:
     return "Right on old and new operators."
 
 
-@judge
+@grader
 def local_rank_anywhere(answer: Callable) -> str:
     # The variables, the local rank that they stand for, and what another result means.
     cases: list[tuple[dict[str, str], int, str]] = []

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     compare,
+    grader,
     gradients,
     inputs_of,
-    judge,
     on_one_rank,
     on_ranks,
     require,
@@ -22,7 +22,7 @@ from ddp_tutorial.course.exercises.results import number_from, prediction_from, 
 from ddp_tutorial.world import World
 
 
-@judge
+@grader
 def one_step(answer: Callable) -> str:
     learning_rate, decay = 0.5, 0.25
     images, labels = inputs_of(0), torch.tensor([0, 1, 1, 0, 1])
@@ -68,7 +68,7 @@ def one_step(answer: Callable) -> str:
     return "The weights moved by exactly the learning rate times the gradient."
 
 
-@judge
+@grader
 def steps_in_an_epoch(answer: Any) -> str:
     data: Any = range(1000)
     compare(
@@ -81,7 +81,7 @@ def steps_in_an_epoch(answer: Any) -> str:
     return "Fifteen full batches, and a short one of 40."
 
 
-@judge
+@grader
 def global_mean(answer: Callable) -> str:
     def observe(world: World, values: list[list[float]]) -> float:
         mean = answer(torch.tensor(values[world.rank]))
@@ -146,7 +146,7 @@ def require_same_kinds(received: list[torch.Tensor], sent: list[torch.Tensor]) -
         )
 
 
-@judge
+@grader
 def swap(answer: Callable) -> str:
     def observe(world: World) -> list[torch.Tensor]:
         arrive_late_on_rank_1(world)

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-from ddp_tutorial.course.exercises import job_file_stand_ins as stand_ins
-from ddp_tutorial.course.exercises.job_file_stand_ins import NODE_LIST, NODES
-from ddp_tutorial.course.exercises.judging import NotYet, Wrong, judge, require
+from ddp_tutorial.course.exercises import mock_slurm
+from ddp_tutorial.course.exercises.grading import NotYet, Wrong, grader, require
+from ddp_tutorial.course.exercises.mock_slurm import NODE_LIST, NODES
 from ddp_tutorial.launching.shell import CommandError, Job
 
 GPUS, CORES = 2, 8  # On each node.
@@ -41,7 +41,7 @@ class Start:
         return re.findall(r"\d+", self.variables.get("CUDA_VISIBLE_DEVICES", "0,1"))
 
 
-@judge
+@grader
 def gpu_job_file(answer: Any) -> str:
     require(isinstance(answer, str), "Give the text of the file, as one string.")
     request = read_request(answer)
@@ -85,11 +85,11 @@ def read_request(text: str) -> dict[str, str]:
                 ignored.append(line)
             elif line.strip() and not line.strip().startswith("#"):
                 in_header = False
-        request, rest = stand_ins.read_options(words)
-        job = stand_ins.allocate(request)
+        request, rest = mock_slurm.read_options(words)
+        job = mock_slurm.allocate(request)
         if rest:
-            raise stand_ins.Refused(f"{rest[0]!r} is not an option.")
-    except (stand_ins.Refused, ValueError) as refusal:
+            raise mock_slurm.Refused(f"{rest[0]!r} is not an option.")
+    except (mock_slurm.Refused, ValueError) as refusal:
         raise Wrong(f"sbatch would refuse the #SBATCH lines: {refusal}") from None
     try:
         check_request(request, job)
@@ -103,7 +103,7 @@ def read_request(text: str) -> dict[str, str]:
     return request
 
 
-def check_request(request: dict[str, str], job: stand_ins.Allocation) -> None:
+def check_request(request: dict[str, str], job: mock_slurm.Allocation) -> None:
     nodes = len(job.tasks)
     hint = " Slurm gives no more nodes than --ntasks." if "ntasks" in request else ""
     require(nodes == len(NODES), f"The job would get {nodes} node(s), not 2.{hint}")
@@ -149,7 +149,7 @@ def run_file(text: str, request: dict[str, str], folder: Path) -> tuple[list[Sta
     (folder / "job.sbatch").write_text(text, encoding="utf-8", errors="replace")
     (folder / "request.json").write_text(json.dumps(request))
     (folder / "train_ddp.py").touch()
-    command = shlex.join(["python", "-I", "-S", stand_ins.__file__, "job", str(folder)])
+    command = shlex.join(["python", "-I", "-S", mock_slurm.__file__, "job", str(folder)])
     with Job(only="(?!)", echo=False) as job:  # Shows no line, and leaves no process.
         shell = job.start(command)
         try:

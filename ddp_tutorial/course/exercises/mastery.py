@@ -6,12 +6,12 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     RANKS,
     compare,
+    grader,
     gradients,
     inputs_of,
-    judge,
     on_ranks,
     require,
     shown,
@@ -25,7 +25,7 @@ from ddp_tutorial.world import World
 PIECE = 2  # Samples in each piece of an accumulated batch.
 
 
-@judge
+@grader
 def throughput(answer: Callable) -> str:
     def observe(world: World, samples: list[int], seconds: list[float]) -> float:
         speed = answer(samples[world.rank], seconds[world.rank])
@@ -70,7 +70,7 @@ def one_process_gradient(inputs: list[torch.Tensor]) -> torch.Tensor:
     return gradients(model)
 
 
-@judge
+@grader
 def accumulate_quietly(answer: Callable) -> str:
     def refuse_joined_pieces(_: torch.nn.Module, inputs: tuple) -> None:
         require(
@@ -118,7 +118,7 @@ def accumulate_quietly(answer: Callable) -> str:
     return "The whole batch's gradient, for one all-reduce."
 
 
-@judge
+@grader
 def replicas_agree(answer: Callable) -> str:
     def verdict(model: torch.nn.Module) -> bool:
         before = weights(model)
@@ -160,7 +160,7 @@ def replicas_agree(answer: Callable) -> str:
     return "Worth calling every thousand steps in a real job."
 
 
-@judge
+@grader
 def loss_for_backward(answer: Callable) -> str:
     def observe(world: World, inputs: list[torch.Tensor]) -> torch.Tensor:
         model = DistributedDataParallel(small_model())
@@ -199,7 +199,7 @@ def vector_of(rank: int, length: int) -> torch.Tensor:
     return torch.randint(-20, 20, (length,), generator=torch.Generator().manual_seed(rank)) / 4
 
 
-@judge
+@grader
 def my_slice_of_the_mean(answer: Callable) -> str:
     def observe(world: World, held: list[torch.Tensor]) -> torch.Tensor:
         return tensor_from(answer(held[world.rank]), "this rank's slice, as one tensor")
@@ -221,7 +221,7 @@ def my_slice_of_the_mean(answer: Callable) -> str:
     return "That is what FSDP2 does after each block's backward pass."
 
 
-@judge
+@grader
 def whole_from_slices(answer: Callable) -> str:
     def observe(world: World, slices: list[torch.Tensor]) -> torch.Tensor:
         return tensor_from(answer(slices[world.rank]), "the slices joined into one tensor")

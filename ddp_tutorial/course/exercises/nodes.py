@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from ddp_tutorial.course.exercises.judging import compare, judge, on_one_rank, on_ranks, require
+from ddp_tutorial.course.exercises.grading import compare, grader, on_one_rank, on_ranks, require
 from ddp_tutorial.course.exercises.results import pair_from, rank_variables_from
 from ddp_tutorial.world import World
 
@@ -13,7 +13,7 @@ def places(nodes: int, ranks_per_node: int) -> list[tuple[int, int]]:
     return [(node, local_rank) for node in range(nodes) for local_rank in range(ranks_per_node)]
 
 
-@judge
+@grader
 def my_duties(answer: Callable) -> str:
     layouts = [(2, 2), (1, 4), (4, 1)]  # Nodes, and ranks on each.
 
@@ -50,7 +50,7 @@ def my_duties(answer: Callable) -> str:
     return "The local rank picks the GPU, and the rank picks who saves."
 
 
-@judge
+@grader
 def rank_variables(answer: Callable) -> str:
     layouts = [(3, 2), (2, 4), (1, 3), (5, 1)]  # Nodes, and ranks on each.
 

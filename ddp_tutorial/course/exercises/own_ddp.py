@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     NotYet,
     Wrong,
     compare,
+    grader,
     gradients,
     inputs_of,
-    judge,
     on_ranks,
     require,
     same,
@@ -209,7 +209,7 @@ def no_sync(answer: Callable) -> None:
             pair.compare_and_clear(which)
 
 
-@judge
+@grader
 def MyDDP(answer: Callable) -> str:
     def observe(_: World, marker: Path) -> str | None:
         stages: dict[str, list[Callable]] = {

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     RANKS,
     Wrong,
     compare,
+    grader,
     inputs_of,
-    judge,
     on_one_rank,
     on_ranks,
     require,
@@ -31,7 +31,7 @@ from ddp_tutorial.course.exercises.results import (
 from ddp_tutorial.world import World
 
 
-@judge
+@grader
 def one_goes_first(answer: Callable) -> str:
     def observe(world: World) -> tuple[list[tuple[float, float]], bool]:
         calls, data = [], f"the data of rank {world.rank}"
@@ -56,7 +56,7 @@ def one_goes_first(answer: Callable) -> str:
     return "One fills the cache, and the others find it full."
 
 
-@judge
+@grader
 def confusion_matrix(answer: Callable) -> str:
     def observe(world: World, shares: list[torch.Tensor], classes: int) -> torch.Tensor:
         labels, predictions = shares[world.rank].clone().unbind(dim=1)
@@ -91,7 +91,7 @@ def confusion_matrix(answer: Callable) -> str:
     return "One small all-reduce, however large the test set."
 
 
-@judge
+@grader
 def finish_step(answer: Callable) -> str:
     def outcome(finish: Callable, max_norm: float, overflow: bool) -> tuple[torch.Tensor, float]:
         model, scaler = small_model(), torch.amp.GradScaler("cpu", growth_interval=1)
@@ -129,7 +129,7 @@ def finish_step(answer: Callable) -> str:
     return "Unscale, clip, step, update."
 
 
-@judge
+@grader
 def perplexity(answer: Callable) -> str:
     def observe(world: World, losses: list[torch.Tensor]) -> float:
         return number_from(answer(losses[world.rank]), "one number, on every rank")
@@ -150,7 +150,7 @@ def perplexity(answer: Callable) -> str:
     return "The same figure on any number of ranks."
 
 
-@judge
+@grader
 def steps_until_decayed(answer: Any) -> str:
     planned, nodes, gpus = 1200, 2, 4
     compare(
@@ -165,7 +165,7 @@ def steps_until_decayed(answer: Any) -> str:
     return "After that a cosine climbs again, and a linear decay stays at zero."
 
 
-@judge
+@grader
 def bare_weights(answer: Callable) -> str:
     names = ["head.weight", "attention_module.bias", "block.module.weight"]
     bare = {name: torch.full((RANKS,), float(number)) for number, name in enumerate(names)}

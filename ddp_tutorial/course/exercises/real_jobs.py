@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from itertools import chain
 
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     RANKS,
     compare,
+    grader,
     hash_as_on_a_node_of_its_own,
-    judge,
     on_one_rank,
     on_ranks,
     require,
@@ -17,7 +17,7 @@ from ddp_tutorial.course.exercises.results import items_from, number_from, pair_
 from ddp_tutorial.world import World
 
 
-@judge
+@grader
 def where_to_resume(answer: Callable) -> str:
     snapshots = [(24, 16), (32, 16), (0, 16), (6, 7), (100, 7), (3, 1)]  # Steps done; in an epoch.
 
@@ -42,7 +42,7 @@ def where_to_resume(answer: Callable) -> str:
     return "No batch is repeated and none is skipped."
 
 
-@judge
+@grader
 def agree_to_stop(answer: Callable) -> str:
     def observe(world: World, steps: list[list[int]]) -> list[bool]:
         wanted = "True or False, on every rank"
@@ -65,7 +65,7 @@ def agree_to_stop(answer: Callable) -> str:
     return "One rank's signal stops all, at the same step."
 
 
-@judge
+@grader
 def my_shards(answer: Callable) -> str:
     def observe(world: World, shards: list[str], workers: int) -> list[list[str]]:
         hash_as_on_a_node_of_its_own(answer, world.rank)
@@ -92,7 +92,7 @@ def my_shards(answer: Callable) -> str:
     return "Every shard has exactly one reader."
 
 
-@judge
+@grader
 def safe_steps(answer: Callable) -> str:
     def observe(world: World, epochs: list[list[int]]) -> list[float]:
         wanted = "the number of steps, on every rank"

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     RANKS,
     Wrong,
     compare,
+    grader,
     gradients,
     inputs_of,
-    judge,
     on_ranks,
     require,
     small_model,
@@ -27,7 +27,7 @@ from ddp_tutorial.world import World
 Shares = list[list[float]]  # One epoch's samples: a list for each rank.
 
 
-@judge
+@grader
 def average_gradients(answer: Callable) -> str:
     def observe(world: World, hidden_layers: int, freeze: bool) -> tuple:
         model = small_model(hidden_layers)
@@ -109,7 +109,7 @@ def require_new_orders(epochs: list[Shares], advice: str) -> None:
         )
 
 
-@judge
+@grader
 def my_samples(answer: Callable) -> str:
     def observe(_: World, count: int) -> list[list[float]]:
         wanted = "this rank's sample numbers, in a list or a tensor"
@@ -123,7 +123,7 @@ def my_samples(answer: Callable) -> str:
     return "Every sample once, in equal shares, in a new order. You have written a sampler."
 
 
-@judge
+@grader
 def batches_for(answer: Callable) -> str:
     def observe(_: World, samples: range, global_batch: int, epochs: int) -> list[list[float]]:
         wanted = "or yield this rank's batches, one after another"
@@ -173,7 +173,7 @@ def examine_batches(batches: list, size: int, count: int, global_batch: int, epo
     )
 
 
-@judge
+@grader
 def steps_on_four_ranks(answer: Any) -> str:
     data: Any = range(1003)
     sampler: Any = DistributedSampler(data, num_replicas=4, rank=0)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_tutorial.course.exercises.judging import Wrong, require, shown
+from ddp_tutorial.course.exercises.grading import Wrong, require, shown
 
 MOST_ITEMS = 10_000  # Far more than any exercise asks for: an endless generator must end.
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")

@@ -13,10 +13,10 @@ from ddp_tutorial.course.exercises.core import (
     require_same_kinds,
     tensors_to_exchange,
 )
-from ddp_tutorial.course.exercises.judging import (
+from ddp_tutorial.course.exercises.grading import (
     Wrong,
     compare,
-    judge,
+    grader,
     on_ranks,
     require,
     same,
@@ -38,7 +38,7 @@ def without_collectives(advice: str) -> AbstractContextManager:
     return watching_calls(refuse)
 
 
-@judge
+@grader
 def pass_along(answer: Callable) -> str:
     def observe(world: World) -> tuple:
         arrive_late_on_rank_1(world)
@@ -172,7 +172,7 @@ def run_ring(answer: Callable, size: int) -> list[tuple[list, list]]:
     return on_ranks(observe, ranks=size)
 
 
-@judge
+@grader
 def ring_reduce_scatter(answer: Callable) -> str:
     for size in RING_SIZES:
         for rank, (chunks, sent) in enumerate(run_ring(answer, size)):
@@ -208,7 +208,7 @@ def examine_sums(
     )
 
 
-@judge
+@grader
 def ring_all_gather(answer: Callable) -> str:
     for size in RING_SIZES:
         for rank, (chunks, sent) in enumerate(run_ring(answer, size)):

@@ -17,7 +17,7 @@ from ddp_tutorial.world import World, process_group
 # Seconds. A right answer needs a small part of one, but a busy laptop can be many times slower.
 PATIENCE = 20
 RANKS = 3  # Not the lessons' usual two, so that a fixed "2" in an answer shows.
-JUDGES: dict[str, Callable[[Any], str]] = {}
+GRADERS: dict[str, Callable[[Any], str]] = {}
 
 
 class Wrong(Exception):
@@ -28,9 +28,9 @@ class NotYet(Exception):
     """The learner has not begun."""
 
 
-def judge(function: Callable[[Any], str]) -> Callable[[Any], str]:
+def grader(function: Callable[[Any], str]) -> Callable[[Any], str]:
     """A judge is named after its exercise. It returns praise, or raises Wrong."""
-    JUDGES[function.__name__] = function
+    GRADERS[function.__name__] = function
     return function
 
 
