@@ -1,4 +1,4 @@
-"""06 · Fault tolerance: lose a rank, and carry on
+"""06 · Fault tolerance: lose a rank, and resume
 
 Exported from 06_fault_tolerance.ipynb: edit that, then run `ddp-tutorial export`.
 """
