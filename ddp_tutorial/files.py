@@ -1,4 +1,4 @@
-"""Writing so that a crash cannot leave half a file, and folders to write in."""
+"""Atomic file writes, and output folders."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ from ddp_tutorial.errors import UsageError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` only once all of it is on the disk."""
+    """Open a temporary file that replaces `path` only after it is completely written to disk."""
     partial_path = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial_path.open("xb") as file:
@@ -30,7 +30,8 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with suppress(OSError):
             partial_path.unlink()
-    with suppress(OSError):  # The rename is on the disk once its folder is, where that is possible.
+    # Sync the folder so that the rename survives a crash. Not every system supports this.
+    with suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -44,6 +45,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def writable_folder(folder: Path) -> Path:
+    """Create the folder if necessary, and check that files can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -55,6 +57,6 @@ def writable_folder(folder: Path) -> Path:
 
 
 def new_run_folder(name: str) -> Path:
-    """A folder under runs/ that no other run has."""
+    """Create a folder with a unique name under runs/."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     return writable_folder(Path("runs", f"{name}-{stamp}-{uuid.uuid4().hex[:6]}"))

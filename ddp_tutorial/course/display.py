@@ -1,4 +1,4 @@
-"""Showing source code, diffs and expected errors in a cell."""
+"""Display source code, diffs and expected errors in a notebook cell."""
 
 import difflib
 import html
@@ -19,7 +19,7 @@ from ddp_tutorial.course.lessons import find_lesson
 from ddp_tutorial.course.source import split_imports
 from ddp_tutorial.launching.reports import RankError
 
-# Tints over the theme's own background, under its own ink, so that they suit light and dark.
+# Translucent backgrounds with no text colour are readable in both light and dark themes.
 DIFF_STYLES = {
     "+": "background-color: rgba(0, 158, 115, 0.25)",
     "-": "background-color: rgba(213, 94, 0, 0.25)",
@@ -36,9 +36,9 @@ def show_source(*objects: Any) -> None:
 
 
 def show_diff(old: str, new: str) -> str:
-    """Show, and return, what changes from one script to another, headers and imports aside.
+    """Display and return the diff of two scripts, ignoring their docstrings and imports.
 
-    Each is a file's path, a template's name, or a lesson's number for its ready-made script.
+    Each argument is a file path, a template name, or a lesson number for that lesson's script.
     """
     old_name, old_lines = script_body(old)
     new_name, new_lines = script_body(new)
@@ -47,13 +47,18 @@ def show_diff(old: str, new: str) -> str:
         f'<div style="{DIFF_STYLES.get(line[0], "")}">{html.escape(line)}</div>' for line in lines
     ]
     diff = "\n".join(lines)
-    # JupyterLab takes the HTML. The book and the slides colour the Markdown in their own way.
-    forms = {"text/html": f"<pre>{''.join(rows)}</pre>", "text/markdown": fenced(diff, "diff")}
-    display(forms | {"text/plain": diff}, raw=True)
+    # JupyterLab displays the HTML. The book and the slides highlight the Markdown themselves.
+    mime_bundle = {
+        "text/html": f"<pre>{''.join(rows)}</pre>",
+        "text/markdown": fenced(diff, "diff"),
+        "text/plain": diff,
+    }
+    display(mime_bundle, raw=True)
     return diff
 
 
 def script_body(which: str) -> tuple[str, list[str]]:
+    """The script's file name, and its lines after the docstring and imports."""
     if not str(which).endswith(".py"):
         lesson = find_lesson(which)
         return f"{lesson.stem}.py", script_parts(lesson)[1].splitlines()
@@ -64,7 +69,7 @@ def script_body(which: str) -> tuple[str, list[str]]:
 
 @contextmanager
 def expect(kind: type[Exception], *, brief: bool = False) -> Iterator[SimpleNamespace]:
-    """Print the error that the block must raise, and keep it as `.error`.
+    """Require the block to raise `kind`. The error is printed, and stored as `.error`.
 
     `brief` leaves out a rank's traceback.
     """

@@ -1,4 +1,4 @@
-"""Copying the course out of the package, for a learner to work in."""
+"""Copy the course out of the package into a folder that a learner can work in."""
 
 from pathlib import Path
 
@@ -16,20 +16,23 @@ def course_files() -> dict[Path, bytes]:
 
 
 def init_course(folder: Path) -> None:
-    """Add the files that `folder` lacks. One that is there already is never touched."""
+    """Add the course files that are missing from `folder`. Existing files are never changed."""
     added = 0
     try:
         for relative, contents in course_files().items():
             target = folder / relative
             if target.exists() or target.is_symlink():
                 if not target.is_file() or target.read_bytes() != contents:
-                    advice = "Move it away and run init again for the original."
+                    advice = "To get the original, move it away and run init again."
                     print(f"Kept your {relative}. {advice}")
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(target) as file:  # Half a file would pass for the learner's edit.
+            # The next init would mistake a half-written file for the learner's edit, and keep it.
+            with atomic_write(target) as file:
                 file.write(contents)
             added += 1
     except OSError as error:
-        raise UsageError(f"Cannot write in {folder}: {error.strerror}. Choose another.") from None
+        raise UsageError(
+            f"Cannot write in {folder}: {error.strerror}. Choose another folder."
+        ) from None
     print(f"Added {added} files to {folder}. There, run `jupyter lab notebooks/00_setup.ipynb`.")

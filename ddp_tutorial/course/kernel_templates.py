@@ -1,4 +1,4 @@
-"""Getting a template into a run folder, from the cells that have run or from the course."""
+"""Write a template into a run folder, from the kernel's executed cells or from the course."""
 
 import ast
 import os
@@ -16,50 +16,52 @@ from ddp_tutorial.errors import UsageError
 LAST_RUN_AT: dict[Part, float] = {}
 
 
-def note_run(info: Any) -> None:
+def record_run_time(info: Any) -> None:
     if part := read_part(info.raw_cell or ""):
         LAST_RUN_AT[part] = time.time()
 
 
 if kernel := get_ipython():
-    kernel.events.register("pre_run_cell", note_run)
+    kernel.events.register("pre_run_cell", record_run_time)
 
 
 def export_template(name: str, folder: str | Path) -> str:
     """Write the template from its cells as this kernel last ran them. Returns the file's path.
 
-    The kernel is asked, and not the notebook's file, which may be unsaved, renamed or a copy.
+    The cells come from the kernel's history, because the notebook file may be unsaved, renamed or
+    a copy. A different file that is already at the path is kept as NAME.1.bak.
     """
     kernel = get_ipython()
     if not kernel:
-        raise UsageError("There is no kernel here. Use `ddp-tutorial export --template`.")
+        raise UsageError("This needs a Jupyter kernel. Use `ddp-tutorial export --template`.")
     history = kernel.history_manager.input_hist_raw
     parts = [part for part in map(read_part, history) if part and part.template == name]
     text = join_parts(name, parts, "has not been run")
-    refuse_stray_definitions(name, history)
-    refuse_edits_not_run({part.number: part for part in parts})
+    check_not_redefined(name, history)
+    check_edits_were_run({part.number: part for part in parts})
     path = Path(folder, name)
     write_script(path, text)
     print(f"Wrote {path.as_posix()}: {len(text.splitlines())} lines, from the cells as last run.")
-    print("If you edit one of them, run it, and then this cell again.")
+    print("If you edit one of those cells, run it and then run this cell again.")
     return path.as_posix()
 
 
-def refuse_stray_definitions(name: str, history: list[str]) -> None:
-    """A function redefined in an ordinary cell would run in the notebook, but not in the file."""
+def check_not_redefined(name: str, history: list[str]) -> None:
+    """Reject a function redefined outside the template's cells: the file would lack that change."""
     in_template: set[str] = set()
-    stray: set[str] = set()
+    redefined: set[str] = set()
     for cell in history:
-        part, defined = read_part(cell), definitions_in(cell)
+        part = read_part(cell)
+        defined = definitions_in(cell)
         if part and part.template == name:
             in_template |= defined
-            stray -= defined
+            redefined -= defined
         else:
-            stray |= defined & in_template
-    if stray:
+            redefined |= defined & in_template
+    if redefined:
         raise UsageError(
-            f"`{min(stray)}` was last defined in a cell that is no part of {name}. Make your "
-            f"change in the cell that begins with `# {name}, part`, and run that cell."
+            f"`{min(redefined)}` was last defined in a cell that is not part of {name}. Make "
+            f"your change in the cell that begins with `# {name}, part`, and run that cell."
         )
 
 
@@ -71,20 +73,21 @@ def definitions_in(cell: str) -> set[str]:
     return {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
 
 
-def refuse_edits_not_run(last_run: dict[int, Part]) -> None:
-    notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))  # JupyterLab names the open file.
+def check_edits_were_run(last_run: dict[int, Part]) -> None:
+    """Reject a part that was edited and saved after it was last run."""
+    notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))  # JupyterLab sets it to the open file.
     if notebook.suffix != ".ipynb" or not notebook.is_file():
         return
     saved_at = notebook.stat().st_mtime
     saved = saved_parts(notebook)
-    for number, ran in last_run.items():
-        of_template = [part for part in saved if part.template == ran.template]
+    for number, executed in last_run.items():
+        of_template = [part for part in saved if part.template == executed.template]
         versions = [part for part in of_template if part.number == number]
-        saved_since_run = ran in LAST_RUN_AT and saved_at > LAST_RUN_AT[ran]
-        if versions and ran not in versions and saved_since_run:
+        saved_since_run = executed in LAST_RUN_AT and saved_at > LAST_RUN_AT[executed]
+        if versions and executed not in versions and saved_since_run:
             raise UsageError(
-                f"Part {number} of {ran.template} has been edited in {notebook.name} since you "
-                "last ran it. Run that cell, and then this one again."
+                f"Part {number} of {executed.template} has been edited in {notebook.name} since "
+                "you last ran it. Run that cell, and then run this one again."
             )
 
 
@@ -97,7 +100,10 @@ def template_path(name: str) -> Path:
 
 
 def copy_template(name: str, folder: str | Path) -> str:
-    """Copy a template that an earlier lesson built. Returns the copy's path."""
+    """Copy a template that an earlier lesson built. Returns the copy's path.
+
+    A different file that is already at the path is kept as NAME.1.bak.
+    """
     path = Path(folder, name)
     write_script(path, template_path(name).read_text(encoding="utf-8"))
     print(f"Copied scripts/templates/{name} to {path.as_posix()}")

@@ -1,4 +1,4 @@
-"""Joining a lesson's numbered cells into a template: a script in plain PyTorch."""
+"""Join a lesson's numbered cells into a template, which is a script in plain PyTorch."""
 
 import ast
 import builtins
@@ -12,8 +12,8 @@ from ddp_tutorial.course.lessons import read_cells
 from ddp_tutorial.course.source import globals_used
 from ddp_tutorial.errors import UsageError
 
-FIRST_LINE = re.compile(r"\s*# (\w+\.py), part (\d+) of (\d+)[^\n]*\n?")
-GUARD = 'if __name__ == "__main__":\n    main()\n'
+PART_LABEL = re.compile(r"\s*# (\w+\.py), part (\d+) of (\d+)[^\n]*\n?")
+MAIN_GUARD = 'if __name__ == "__main__":\n    main()\n'
 
 
 class Part(NamedTuple):
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 def read_part(cell: str) -> Part | None:
     """The part that a cell holds, if its first line is like `# train_ddp.py, part 2 of 9`."""
-    if label := FIRST_LINE.match(cell):
+    if label := PART_LABEL.match(cell):
         return Part(label[1], int(label[2]), int(label[3]), cell[label.end() :].strip())
     return None
 
@@ -36,14 +36,17 @@ def saved_parts(lesson: Path) -> list[Part]:
 
 
 def templates_in(lesson: Path) -> dict[str, str]:
-    """The text of each template that the saved notebook builds, by its file's name."""
+    """The text of each template that the saved notebook builds, by file name."""
     parts = saved_parts(lesson)
     names = sorted({part.template for part in parts})
     return {name: join_parts(name, parts, f"is not in {lesson.name}") for name in names}
 
 
 def join_parts(name: str, parts: Iterable[Part], if_missing: str) -> str:
-    """Of two parts with one number, the later counts, as it does when cells are run."""
+    """Join the parts in numerical order. If a number occurs twice, the later part wins.
+
+    `if_missing` completes the error message "Part 2 of NAME ...".
+    """
     latest = {part.number: part for part in parts if part.template == name}
     total = max((max(part.number, part.total) for part in latest.values()), default=1)
     for number in range(1, total + 1):
@@ -52,9 +55,9 @@ def join_parts(name: str, parts: Iterable[Part], if_missing: str) -> str:
                 f"Part {number} of {name} {if_missing}. "
                 f"Its cell begins with `# {name}, part {number} of`."
             )
-        require_python(latest[number])
+        check_syntax(latest[number])
     codes = [latest[number].code for number in range(1, total + 1)]
-    text = "\n\n\n".join([*codes, GUARD])
+    text = "\n\n\n".join([*codes, MAIN_GUARD])
     if missing := undefined_names(text):
         raise UsageError(
             f"{name} uses `{missing[0]}`, which none of its parts defines or imports. "
@@ -63,7 +66,7 @@ def join_parts(name: str, parts: Iterable[Part], if_missing: str) -> str:
     return text
 
 
-def require_python(part: Part) -> None:
+def check_syntax(part: Part) -> None:
     try:
         compile(part.code, part.template, "exec")
     except SyntaxError as error:
@@ -74,9 +77,10 @@ def require_python(part: Part) -> None:
 
 
 def undefined_names(script: str) -> list[str]:
+    """The global names that the script uses but never defines or imports."""
     nodes = list(ast.walk(ast.parse(script)))
     if any(isinstance(node, ast.alias) and node.name == "*" for node in nodes):
-        return []  # Only running it would tell.
+        return []  # A star import could define any name.
     symbols = symtable.symtable(script, "script", "exec").get_symbols()
     known = {"__file__", *vars(builtins)}
     for symbol in symbols:
