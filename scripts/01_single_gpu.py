@@ -1,4 +1,4 @@
-"""01 · One GPU: the loop that we will share out
+"""01 · One GPU: the training loop
 
 Exported from 01_single_gpu.ipynb: edit that, then run `ddp-tutorial export`.
 """
@@ -9,18 +9,25 @@ import sys
 import torch
 from torch.utils.data import DataLoader
 
-from ddp_tutorial import UsageError, World, evaluate, load_images, make_model, train_epoch
+from ddp_tutorial import UsageError, World, load_images, make_model, train_epoch
+from ddp_tutorial import evaluate as evaluate_model
 from ddp_tutorial.models import input_shape
 from ddp_tutorial.training.files import checkpoint_path, save_checkpoint
 from ddp_tutorial.training.options import training_options
 from ddp_tutorial.world import single_process
 
 
-def train(args: argparse.Namespace, world: World) -> None:
-    world.print(world)
-    train_set = load_images(args.data, "train", shape=input_shape(args.model))
-    test_set = load_images(args.data, "test", shape=input_shape(args.model))
+def load_datasets(args: argparse.Namespace, world: World) -> tuple:
+    shape = input_shape(args.model)
+    train_set = load_images(args.data, "train", shape=shape)
+    test_set = load_images(args.data, "test", shape=shape)
     world.print(f"Data: {args.data}, {len(train_set)} training images")
+    return train_set, test_set
+
+
+def run_training(args: argparse.Namespace, world: World) -> None:
+    world.print(world)
+    train_set, test_set = load_datasets(args, world)
     path = checkpoint_path(args.out, "01_single_gpu")
 
     torch.manual_seed(args.seed)
@@ -36,13 +43,13 @@ def train(args: argparse.Namespace, world: World) -> None:
             save_checkpoint(model, path)
             world.print(f"Saved {path}")
 
-    score = evaluate(model, test_set)
-    print(f"Test accuracy: {score}")
+    evaluation = evaluate_model(model, test_set)
+    print(f"Test accuracy: {evaluation}")
 
 
 def main(argv: list[str] | None = None) -> None:
     args = training_options().parse_args(argv)
-    train(args, single_process(args.device))
+    run_training(args, single_process(args.device))
 
 
 if __name__ == "__main__":
