@@ -12,7 +12,7 @@ def dealt(plan, epoch):
         [
             [
                 (shard, position)
-                for shard, positions in plan.pieces(epoch, plan.stretch(rank, worker))
+                for shard, positions in plan.shard_slices(epoch, plan.worker_range(rank, worker))
                 for position in positions
             ]
             for worker in range(plan.workers)

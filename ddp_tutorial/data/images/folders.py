@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
+from ddp_tutorial.data.images.decoding import decode_image
 from ddp_tutorial.data.images.layout import find_layout, split_folders
 from ddp_tutorial.data.images.listing import Listing, list_tree, report_paths
-from ddp_tutorial.data.images.photos import decode_picture
 from ddp_tutorial.errors import UsageError
 
 MOST_DECODED_AT_START = 1000
@@ -61,7 +61,7 @@ class Photos(Dataset[tuple[torch.Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         path, label = self.samples[index]
         with naming_picture(path):
-            return decode_picture(path, self.shape), label
+            return decode_image(path, self.shape), label
 
 
 def pictures_by_class(source: Listing) -> dict[Path, list[Path]]:
@@ -102,7 +102,7 @@ def check_doubtful(paths: list[Path]) -> None:
     animated = []
     for path in itertools.islice(doubtful, MOST_DECODED_AT_START):
         with naming_picture(path):
-            decode_picture(path, None)
+            decode_image(path, None)
         with Image.open(path) as picture:
             if picture.format in ("AVIF", "GIF", "WEBP") and getattr(picture, "is_animated", False):
                 animated.append(path)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_tutorial.data.images.photos import picture_suffixes
+from ddp_tutorial.data.images.decoding import image_suffixes
 from ddp_tutorial.errors import UsageError
 
 LITTER_PREFIXES = ("._", ".DS_Store", ".git", ".ipynb_checkpoints", "__MACOSX", "@eaDir")
@@ -37,7 +37,7 @@ def list_folder(folder: Path) -> Listing:
             raise UsageError(f"{path} is a broken link to {path.readlink()}. Mend or remove it.")
         elif entry.is_dir() and not (entry.is_symlink() and leads_back(path)):
             listing.folders.append(path)
-        elif entry.is_file() and path.suffix.lower() in picture_suffixes():
+        elif entry.is_file() and path.suffix.lower() in image_suffixes():
             listing.pictures.append(path)
         else:
             listing.others.append(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ddp_tutorial.data.shards.fetching import REINDEX, Refused, check_request, open_location
+from ddp_tutorial.data.shards.fetching import REINDEX_ADVICE, Refused, check_request, open_location
 from ddp_tutorial.data.shards.locations import Location, file_name
 from ddp_tutorial.errors import UsageError
 
@@ -119,7 +119,7 @@ class Catalogue:
             return self.timm_shards.get(shard.name) or img2dataset_entry(shard)
         if shard.name not in self.index:
             raise UsageError(
-                f"The index {self.index_location} is stale: it lacks {shard.name}. {REINDEX}"
+                f"The index {self.index_location} is stale: it lacks {shard.name}. {REINDEX_ADVICE}"
             )
         return self.index[shard.name]
 

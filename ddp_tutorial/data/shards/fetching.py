@@ -22,7 +22,7 @@ STALL_SECONDS = 60
 RETRY_PAUSES = (0, 1, 2, 4)  # Seconds before each further try. A new byte starts them afresh.
 LONGEST_RETRY_AFTER = 120  # Four such waits still end before the process group's timeout.
 FETCH_BYTES = 1 << 16
-REINDEX = "Restore the shard, or run `ddp-tutorial index` again."
+REINDEX_ADVICE = "Restore the shard, or run `ddp-tutorial index` again."
 GIVE_A_TOKEN = (
     f"Give a valid token in headers=, or set {HEADERS_VARIABLE}='Authorization: Bearer TOKEN'. "
     "A signed URL may have expired."
@@ -167,7 +167,7 @@ class HttpFile(io.RawIOBase):
         if both_known_and_differ(size, self.size):
             raise UsageError(
                 f"{self.location} has {size} bytes but the index says {self.size}: the shard is "
-                f"damaged, or the index is stale. {REINDEX}"
+                f"damaged, or the index is stale. {REINDEX_ADVICE}"
             )
         self.size = size
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ddp_tutorial.data.shards.counts import INDEX_FORMAT, INDEX_NAME, Catalogue, Shard
-from ddp_tutorial.data.shards.fetching import REINDEX, HttpFile
+from ddp_tutorial.data.shards.fetching import REINDEX_ADVICE, HttpFile
 from ddp_tutorial.data.shards.locations import Location, ShardNames, as_locations
 from ddp_tutorial.data.shards.patterns import (
     MOST_SHARDS,
@@ -105,7 +105,7 @@ def counted_shards(locations: list[Location], index: Location | None = None) -> 
             if shard.bytes not in (None, size):
                 raise UsageError(
                     f"{location} has {size} bytes but {source} says {shard.bytes}: the shard is "
-                    f"damaged, or the index is stale. {REINDEX}"
+                    f"damaged, or the index is stale. {REINDEX_ADVICE}"
                 )
         shards.append(shard)
     return shards

@@ -13,7 +13,7 @@ from ddp_tutorial.errors import UsageError
 MOST_STREAM_STEPS = 100_000_000  # Each worker adds up its steps before it reads a sample.
 
 
-def dealt_to(player: int, cards: int, players: int) -> int:
+def part_size(player: int, cards: int, players: int) -> int:
     """How many cards one player gets when they are dealt in turn, starting with player 0."""
     each, left_over = divmod(cards, players)
     return each + 1 if player < left_over else each
@@ -61,17 +61,17 @@ class StreamPlan:
         places = self.step_range(step)
         return len(places[(rank - places.start) % self.ranks :: self.ranks])
 
-    def stretch(self, rank: int, worker: int) -> range:
+    def worker_range(self, rank: int, worker: int) -> range:
         """The places on the line from which this worker fills its steps."""
 
         def length(worker: int) -> int:
             return sum(self.batch_size(rank, s) for s in range(worker, self.steps, self.workers))
 
-        start = sum(dealt_to(earlier, self.total, self.ranks) for earlier in range(rank))
+        start = sum(part_size(earlier, self.total, self.ranks) for earlier in range(rank))
         start += sum(map(length, range(worker)))
         return range(start, start + length(worker))
 
-    def pieces(self, epoch: int, stretch: range) -> Iterator[tuple[int, range]]:
+    def shard_slices(self, epoch: int, stretch: range) -> Iterator[tuple[int, range]]:
         """A stretch as (shard number, positions in that shard)."""
         chance = random.Random(derive_seed("shards", self.seed, epoch))
         order = sorted(range(len(self.counts)), key=lambda _: chance.random())

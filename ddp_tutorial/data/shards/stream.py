@@ -13,12 +13,12 @@ from typing import Any
 from PIL import Image
 
 from ddp_tutorial.data.batches import Batches, Packing, Share, require_at_least
-from ddp_tutorial.data.images.photos import decode_picture, picture_suffixes
+from ddp_tutorial.data.images.decoding import decode_image, image_suffixes
 from ddp_tutorial.data.randomness import borrowed_generators, derive_seed, seed_generators
-from ddp_tutorial.data.shards.fetching import REINDEX
+from ddp_tutorial.data.shards.fetching import REINDEX_ADVICE
 from ddp_tutorial.data.shards.index import counted_shards, find_shards
 from ddp_tutorial.data.shards.locations import Location, ShardNames, as_locations
-from ddp_tutorial.data.shards.plan import StreamPlan, dealt_to
+from ddp_tutorial.data.shards.plan import StreamPlan, part_size
 from ddp_tutorial.data.shards.tars import RawSample, read_shard
 from ddp_tutorial.errors import UsageError
 
@@ -57,10 +57,10 @@ def stream_shards(
 
 def decode_classified_picture(sample: RawSample, shape: tuple[int, int, int] | None) -> tuple:
     usual: list[str] = [kind for kind in ("png", "jpg", "jpeg") if kind in sample]
-    kinds = usual[:1] or [kind for kind in sample if f".{kind}" in picture_suffixes()]
+    kinds = usual[:1] or [kind for kind in sample if f".{kind}" in image_suffixes()]
     if len(kinds) != 1 or "cls" not in sample:
         raise ValueError("one picture and a cls are needed")
-    return decode_picture(io.BytesIO(sample[kinds[0]]), shape), int(sample["cls"])
+    return decode_image(io.BytesIO(sample[kinds[0]]), shape), int(sample["cls"])
 
 
 class Stream(Batches):
@@ -176,8 +176,8 @@ class ExactStream(Stream):
         return {"samples": self.plan.total, **super().identity()}
 
     def read(self, epoch: int, worker: int, skip: int) -> Iterator[RawSample]:
-        stretch = self.plan.stretch(self.rank, worker)[skip:]
-        for number, positions in self.plan.pieces(epoch, stretch):
+        stretch = self.plan.worker_range(self.rank, worker)[skip:]
+        for number, positions in self.plan.shard_slices(epoch, stretch):
             with closing(self.read_as_counted(number)) as samples:
                 yield from itertools.islice(samples, positions.start, positions.stop)
 
@@ -194,7 +194,7 @@ class ExactStream(Stream):
         if found != shard.samples:
             raise UsageError(
                 f"The index is stale: {location} has {'more' if found > shard.samples else 'fewer'}"
-                f" than {shard.samples} samples. {REINDEX}"
+                f" than {shard.samples} samples. {REINDEX_ADVICE}"
             )
 
 
@@ -211,7 +211,7 @@ class ResampledStream(Stream):
         return self.global_batch_size
 
     def batch_size(self, step: int) -> int:
-        return dealt_to(self.rank, self.global_batch_size, self.size)
+        return part_size(self.rank, self.global_batch_size, self.size)
 
     def smallest_share(self) -> int:
         return self.global_batch_size // self.size
@@ -228,5 +228,5 @@ class ResampledStream(Stream):
                 yield first
                 yield from samples
 
-        needed = self.batch_size(0) * dealt_to(worker, self.steps, self.workers)
+        needed = self.batch_size(0) * part_size(worker, self.steps, self.workers)
         return itertools.islice(for_ever(), skip, needed)

@@ -11,8 +11,8 @@ from PIL import Image
 from webdataset import TarWriter
 
 from ddp_tutorial.data.batches import require_at_least
+from ddp_tutorial.data.images.decoding import decode_image, plain_picture, refuse_stack
 from ddp_tutorial.data.images.folders import Photos, naming_picture
-from ddp_tutorial.data.images.photos import decode_picture, plain_picture, refuse_stack
 from ddp_tutorial.data.shards.index import INDEX_NAME, TAR_SUFFIXES, Shard, write_index
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import atomic_write, writable_folder
@@ -77,7 +77,7 @@ def encode_photo(path: Path) -> dict[str, bytes]:
         kind = picture.format
     if kind in ("JPEG", "MPO"):  # MPO is a phone's JPEG with a preview in it.
         return {"jpg": path.read_bytes()}
-    pixels = decode_picture(path, None)  # Refuse now what a stream would refuse later.
+    pixels = decode_image(path, None)  # Refuse now what a stream would refuse later.
     return {"png": path.read_bytes() if kind == "PNG" else encode_png(pixels)}
 
 

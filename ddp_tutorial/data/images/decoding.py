@@ -15,13 +15,13 @@ NEARLY_WHITE = 224
 
 
 @functools.cache
-def picture_suffixes() -> frozenset[str]:
+def image_suffixes() -> frozenset[str]:
     """The extensions of the pictures that Pillow reads: lower case, with the dot."""
     formats = Image.registered_extensions()
     return frozenset(suffix for suffix, name in formats.items() if name not in UNDECODED_FORMATS)
 
 
-def decode_picture(file: Path | IO[bytes], shape: tuple[int, int, int] | None) -> torch.Tensor:
+def decode_image(file: Path | IO[bytes], shape: tuple[int, int, int] | None) -> torch.Tensor:
     """A picture as floats from 0 to 1, channels first; scaled and cropped if given a `shape`."""
     try:
         picture = plain_picture(open_upright(file), shape[0] if shape else None)
