@@ -13,7 +13,7 @@ RUN PIP_BREAK_SYSTEM_PACKAGES=1 python -m pip install --no-cache-dir /tmp/source
     && rm -rf /tmp/source \
     && useradd --create-home --uid 10001 learner
 
-# A number, so that Kubernetes can check runAsNonRoot.
+# A numeric ID, so that Kubernetes can check runAsNonRoot.
 USER 10001
 WORKDIR /home/learner
 ENV PYTHONUNBUFFERED=1

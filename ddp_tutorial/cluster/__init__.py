@@ -1,1 +1,1 @@
-"""One description of a job, written out for each scheduler."""
+"""`ddp-tutorial job`: one job description, rendered for Slurm, Kubernetes or Kubeflow."""

@@ -1,4 +1,4 @@
-"""Writing YAML with comments, which PyYAML cannot. It still quotes every string."""
+"""A YAML writer that can emit comments, which PyYAML cannot. PyYAML still does the quoting."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import yaml
 
 
 @dataclass(frozen=True)
-class Because:
+class Commented:
     """A value, and the comment to put above its key."""
 
     value: Any
@@ -16,7 +16,7 @@ class Because:
 
 
 def scalar(value: Any) -> str:
-    # Kubernetes reads y, no and 1e3 as other types than PyYAML does, so few strings go bare.
+    # Kubernetes and PyYAML disagree on the types of y, no and 1e3, so quote all but plain words.
     if not isinstance(value, str):
         return str(value).lower()
     looks_like_a_word = re.fullmatch(r"(--)?[A-Za-z/][-\w./=]*", value, re.ASCII)
@@ -26,7 +26,7 @@ def scalar(value: Any) -> str:
 
 
 def block(text: str) -> list[str]:
-    """A file's text as a literal block, or quoted if a block cannot hold it exactly."""
+    """Write a file's text as a literal block, or quote it if a block cannot hold it exactly."""
     lines = ["|", *indent(text.split("\n")[:-1])]
     is_plain = all(line.isprintable() for line in text.replace("\t", " ").split("\n"))
     fits = is_plain and re.fullmatch(r"(?s)\S.*[^\n]\n", text)
@@ -34,7 +34,7 @@ def block(text: str) -> list[str]:
 
 
 def yaml_lines(data: dict | list) -> list[str]:
-    """Entries that are None or empty are left out."""
+    """Render the data as lines of YAML, leaving out entries that are None or empty."""
     lines: list[str] = []
     if isinstance(data, list):
         for item in data:
@@ -42,11 +42,11 @@ def yaml_lines(data: dict | list) -> list[str]:
             lines += [f"- {first}", *indent(rest)]
         return lines
     for key, entry in data.items():
-        value = entry.value if isinstance(entry, Because) else entry
+        value = entry.value if isinstance(entry, Commented) else entry
         nested = yaml_lines(value) if isinstance(value, dict | list) else None
         if value is None or nested == []:
             continue
-        if isinstance(entry, Because):
+        if isinstance(entry, Commented):
             lines.append(f"# {entry.comment}")
         if nested:
             lines += [f"{scalar(key)}:", *indent(nested)]

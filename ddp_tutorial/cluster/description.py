@@ -1,4 +1,4 @@
-"""What a job needs, whichever scheduler runs it."""
+"""The description of a job: its program and its resources, independent of the scheduler."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ddp_tutorial.cluster import values
-from ddp_tutorial.cluster.options import Option, words_of
+from ddp_tutorial.cluster.messages import note
+from ddp_tutorial.cluster.options import Option, option_words
 from ddp_tutorial.cluster.program import Program, read_script
-from ddp_tutorial.cluster.remarks import note
-from ddp_tutorial.cluster.settings import UNWRITABLE
+from ddp_tutorial.cluster.settings import INVALID_CHARACTER
 from ddp_tutorial.errors import UsageError
 
 STOCK_IMAGE = "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
@@ -55,20 +55,22 @@ class Description:
 
     @property
     def variables(self) -> dict[str, str]:
+        """The environment variables that every form sets."""
         threads = max(1, int(self.cpu or 0) // self.procs_per_node)
         return {"OMP_NUM_THREADS": str(threads), **self.env}
 
     @property
     def is_requeued(self) -> bool:
-        # Requeueing a script that cannot resume would only repeat its first hours.
-        return self.program.saves_when_warned if self.requeue is None else self.requeue
+        # A script that cannot resume would start from scratch after every requeue.
+        return self.program.saves_on_signal if self.requeue is None else self.requeue
 
-    def after_torchrun(self, target: str) -> list[str]:
-        """The user's options, then the script and its arguments as torchrun must be given them.
+    def torchrun_arguments(self, target: str) -> list[str]:
+        """Return the end of the torchrun command: the user's options, the script and its arguments.
 
-        Without `--` it takes --log for one of its own options, and it rewrites $$ and $local_rank.
+        Without `--`, torchrun would read a script flag such as --log as one of its own options.
+        It also substitutes $$ and $local_rank in arguments, so those are escaped.
         """
-        words = words_of(self.torchrun)
+        words = option_words(self.torchrun)
         words += ["-m", "--"] if self.program.is_module else ["--"]
         for text in (target, *self.args):
             is_rewritten = re.search(r"\$(\$|\{?local_rank)", text)
@@ -79,8 +81,8 @@ class Description:
 def describe(script: str | None, args: list[str], settings: dict[str, Any]) -> Description:
     """Check the settings against each other, and fill in the defaults that depend on others."""
     for text in (script or "", *args):
-        if UNWRITABLE.search(text):
-            raise UsageError(f"{text!a} cannot go into a job file. Give text in UTF-8.")
+        if INVALID_CHARACTER.search(text):
+            raise UsageError(f"{text!a} cannot be written to a job file. Use valid UTF-8.")
     program = find_program(script, settings)
     settings = {key: value for key, value in settings.items() if key not in ("module", "in_image")}
     gpus = settings.get("gpus_per_node", 0)
@@ -95,10 +97,10 @@ def describe(script: str | None, args: list[str], settings: dict[str, Any]) -> D
         if option.is_one_of("--nnodes", "--nproc-per-node", "--standalone", "-m", "--module"):
             raise UsageError(
                 f"torchrun's {option.name} would not match the rest of the job. "
-                "Use --nodes, --procs-per-node and -m, which set both."
+                "Use --nodes, --procs-per-node and -m instead."
             )
-    if twice := settings.get("env", {}).keys() & settings.get("secret_env", {}).keys():
-        raise UsageError(f"{min(twice)} is in both env and secret_env. Remove one.")
+    if duplicates := settings.get("env", {}).keys() & settings.get("secret_env", {}).keys():
+        raise UsageError(f"{min(duplicates)} is in both env and secret_env. Remove one.")
     stem = re.sub(r"[^a-z0-9]+", "-", program.title.lower()).lstrip("0123456789-")
     settings.setdefault("name", stem[:45].rstrip("-") or "train")
     return Description(program, args, **settings)
@@ -112,7 +114,7 @@ def find_program(script: str | None, settings: dict[str, Any]) -> Program:
         return Program(settings["module"], is_module=True, in_image=bool(in_image))
     has_own_image = settings.keys() & {"image", "container", "runtime"}
     if in_image is None and has_own_image and script.startswith("/") and not Path(script).exists():
-        note(f"{script} is not on this machine, so it is taken to be in the image.")
+        note(f"{script} is not on this machine, so it is assumed to be in the image.")
         in_image = True
     if not in_image:
         read_script(Path(script))

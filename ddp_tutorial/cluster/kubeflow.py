@@ -1,31 +1,32 @@
-"""A description as Kubeflow's PyTorchJob, or as its successor TrainJob."""
+"""Rendering a job as a Kubeflow PyTorchJob, or as its successor, a TrainJob."""
 
 from typing import Any
 
-from ddp_tutorial.cluster import luggage, pods
-from ddp_tutorial.cluster.commented_yaml import Because
+from ddp_tutorial.cluster import configmap, pods
+from ddp_tutorial.cluster.commented_yaml import Commented
 from ddp_tutorial.cluster.description import STOCK_IMAGE, Description
-from ddp_tutorial.cluster.remarks import warn
+from ddp_tutorial.cluster.messages import warn
 
-# A TrainJob's runtime sets the pods' grace period. torchrun must not be the one to cut it short.
-LONGER_THAN_ANY_GRACE = 600
+# A TrainJob's runtime sets the pods' grace period, which we cannot see. This timeout is longer
+# than any usual one, so that torchrun does not kill the ranks before Kubernetes would.
+TRAINJOB_SHUTDOWN_SECONDS = 600
 
 
 def pod_metadata(job: Description) -> dict[str, Any]:
     labels = {"sidecar.istio.io/inject": "false"} | job.label
-    return {"labels": Because(labels, "Istio's proxy breaks the ranks' connections.")}
+    return {"labels": Commented(labels, "Istio's sidecar proxy breaks the ranks' connections.")}
 
 
 def pytorchjob(job: Description) -> str:
-    files = luggage.pack(job)
+    files = configmap.collect_files(job)
     options = (
         "--node-rank=$(RANK)",
         "--master-addr=$(MASTER_ADDR)",
         "--master-port=$(MASTER_PORT)",
     )
-    command = Because(
+    command = Commented(
         pods.torchrun(job, *options),
-        "The operator's RANK counts pods. What its WORLD_SIZE counts depends on its version.",
+        "The operator's RANK is the pod's index. Its WORLD_SIZE varies between versions.",
     )
     ports = [{"name": "pytorchjob-port", "containerPort": job.port}] if job.port else None
 
@@ -37,10 +38,10 @@ def pytorchjob(job: Description) -> str:
 
     spec = {
         "runPolicy": {
-            "backoffLimit": Because(
-                job.restarts * job.nodes + 1, "The job fails when its pods' restarts reach this."
+            "backoffLimit": Commented(
+                job.restarts * job.nodes + 1, "The limit on restarts, summed over all pods."
             ),
-            "cleanPodPolicy": Because("Running", "Or a failed job's pods would keep their GPUs."),
+            "cleanPodPolicy": Commented("Running", "Free the GPUs when the job fails."),
         },
         "pytorchReplicaSpecs": {"Master": replicas(1), "Worker": replicas(job.nodes - 1)},
     }
@@ -49,26 +50,27 @@ def pytorchjob(job: Description) -> str:
 
 
 def trainjob(job: Description) -> str:
-    files = luggage.pack(job)
+    files = configmap.collect_files(job)
     if job.volume:
         folder = job.volume.folder
         if not any(folder in text for text in [*job.args, *job.env.values()]):
             warn(
-                "a TrainJob does not work in its volume, so a restarted pod starts from zero. "
-                f"Have the script save there, as with `-- --out {folder}/{job.name}`."
+                "a TrainJob's working directory is not on the volume, so a restarted pod starts "
+                f"from scratch. Save to the volume, as in `-- --out {folder}/{job.name}`."
             )
     kind, _, runtime = (job.runtime or "torch-distributed").rpartition("/")
     trainer = {
-        "image": job.image or (None if job.runtime else STOCK_IMAGE),  # A site's runtime has one.
+        # A runtime that the user names supplies its own image.
+        "image": job.image or (None if job.runtime else STOCK_IMAGE),
         "numNodes": job.nodes,
         "numProcPerNode": job.procs_per_node,
-        "command": Because(pods.torchrun(job), "torchrun reads the rest from PET_* variables."),
-        "env": pods.environment(job, pods.time_to_stop(LONGER_THAN_ANY_GRACE)),
+        "command": Commented(pods.torchrun(job), "The other options come from PET_* variables."),
+        "env": pods.environment(job, files, pods.shutdown_timeout(TRAINJOB_SHUTDOWN_SECONDS)),
         "resourcesPerNode": pods.resources(job),
     }
     pod = {
         "containers": [{"name": "node", "volumeMounts": pods.mounts(job, files)}],
-        **pods.placement(job, files),
+        **pods.shared_pod_fields(job, files),
     }
     node = {
         "name": "node",
@@ -80,11 +82,11 @@ def trainjob(job: Description) -> str:
     }
     advice = "Needs Kubeflow Trainer 2.2 or later."
     if job.volume:
-        advice += " Save under the volume by its full path."
+        advice += " Save to the volume by its absolute path."
     spec = {
         "runtimeRef": {"name": runtime, "kind": kind or None},
         "trainer": trainer,
-        "runtimePatches": Because([patch], advice),
+        "runtimePatches": Commented([patch], advice),
     }
     resource = {
         "apiVersion": "trainer.kubeflow.org/v1alpha1",

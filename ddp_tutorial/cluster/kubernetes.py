@@ -1,18 +1,23 @@
-"""A description as plain Kubernetes objects: a Pod for each rank, or an Indexed Job."""
+"""Rendering a job as plain Kubernetes objects: one Pod per rank, or an Indexed Job."""
 
 from typing import Any
 
-from ddp_tutorial.cluster import luggage, pods
-from ddp_tutorial.cluster.commented_yaml import Because
+from ddp_tutorial.cluster import configmap, pods
+from ddp_tutorial.cluster.commented_yaml import Commented
 from ddp_tutorial.cluster.description import Description
 
 DEFAULT_PORT = 29500
-EVICTED = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+IGNORE_EVICTIONS = {
+    "action": "Ignore",
+    "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+}
 
 
 def headless_service(job: Description) -> dict[str, Any]:
     spec = {
-        "clusterIP": Because("None", f"No load balancer, only DNS names such as {first_pod(job)}."),
+        "clusterIP": Commented(
+            "None", f"Headless: it only gives pods DNS names, such as {first_pod(job)}."
+        ),
         "publishNotReadyAddresses": True,
         "selector": pods.job_label(job),
     }
@@ -24,38 +29,38 @@ def first_pod(job: Description) -> str:
 
 
 def k8s_pods(job: Description) -> str:
-    size = job.nodes * job.procs_per_node
-    files = luggage.pack(job)
+    world_size = job.nodes * job.procs_per_node
+    files = configmap.collect_files(job)
     python = ["python", "-u", "-m"] if job.program.is_module else ["python", "-u"]
-    command = [*python, *map(pods.literal, [pods.target(job), *job.args])]
+    command = [*python, *map(pods.escape, [pods.target(job), *job.args])]
 
     def pod(rank: int) -> dict[str, Any]:
-        place = {
+        rank_variables = {
             "RANK": str(rank),
             "LOCAL_RANK": "0",
-            "WORLD_SIZE": str(size),
+            "WORLD_SIZE": str(world_size),
             "MASTER_ADDR": first_pod(job),
             "MASTER_PORT": str(job.port or DEFAULT_PORT),
         }
-        own = {
-            "env": pods.environment(job, place),
-            "resources": pods.resources(job, pods_a_node=job.procs_per_node),
+        container = {
+            "env": pods.environment(job, files, rank_variables),
+            "resources": pods.resources(job, pods_per_node=job.procs_per_node),
         }
         spec = {
             "hostname": f"{job.name}-{rank}",
             "subdomain": job.name,
             "restartPolicy": "Never",
-            **pods.pod_spec(job, files, command, **own),
+            **pods.pod_spec(job, files, command, **container),
         }
         metadata = pods.metadata(job, f"-{rank}")
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
-    objects = [headless_service(job), *map(pod, range(size))]
+    objects = [headless_service(job), *map(pod, range(world_size))]
     return pods.manifest(job, files, "k8s-pods", "pod,service", *objects)
 
 
 def k8s_job(job: Description) -> str:
-    files = luggage.pack(job)
+    files = configmap.collect_files(job)
     command = pods.torchrun(
         job,
         "--node-rank=$(JOB_COMPLETION_INDEX)",
@@ -63,12 +68,18 @@ def k8s_job(job: Description) -> str:
         f"--master-port={job.port or DEFAULT_PORT}",
     )
     spec = {
-        "completionMode": Because("Indexed", "Each pod gets a number, and a host name with it."),
+        "completionMode": Commented(
+            "Indexed", "Give each pod an index, and a host name made from it."
+        ),
         "completions": job.nodes,
         "parallelism": job.nodes,
-        "backoffLimit": Because(job.restarts * job.nodes, "One failure fails every pod once."),
-        "podReplacementPolicy": Because("Failed", "Let a pod finish saving before replacing it."),
-        "podFailurePolicy": Because({"rules": [EVICTED]}, "An evicted pod has not failed."),
+        "backoffLimit": Commented(
+            job.restarts * job.nodes, "One crash fails every pod, and each pod counts."
+        ),
+        "podReplacementPolicy": Commented("Failed", "Let a pod finish saving before replacing it."),
+        "podFailurePolicy": Commented(
+            {"rules": [IGNORE_EVICTIONS]}, "Do not count an evicted pod as a failure."
+        ),
         "template": {
             "metadata": {"labels": pods.labels(job)},
             "spec": {

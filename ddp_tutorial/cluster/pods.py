@@ -1,30 +1,33 @@
 """The parts that every Kubernetes form of a job shares."""
 
+import base64
 import math
 import re
 from typing import Any
 
-from ddp_tutorial.cluster import luggage
-from ddp_tutorial.cluster.commented_yaml import Because, yaml_lines
+from ddp_tutorial.cluster import configmap
+from ddp_tutorial.cluster.commented_yaml import Commented, yaml_lines
+from ddp_tutorial.cluster.configmap import PodFile
 from ddp_tutorial.cluster.description import STOCK_IMAGE, Description
-from ddp_tutorial.cluster.luggage import Packed
-from ddp_tutorial.cluster.remarks import note
+from ddp_tutorial.cluster.helper_zip import build_helper_zip, defining_module, is_in_helper
+from ddp_tutorial.cluster.messages import note, warn
 from ddp_tutorial.cluster.settings import JOB_FORMAT
 from ddp_tutorial.errors import UsageError
 
-LONGEST_NAME = 45  # What a TrainJob leaves of a 63-character pod name.
+MAX_NAME_LENGTH = 45  # A pod's name may have 63 characters, and a TrainJob adds a suffix.
 GRACE_SECONDS = 60
+HELPER_ZIP = "ddp_tutorial.zip"
 
 
-def literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in commands and variables, and turns $$ into $."""
+def escape(text: str) -> str:
+    """Double each $, because Kubernetes expands $(NAME) and $$ in commands and variables."""
     return text.replace("$", "$$")
 
 
 def target(job: Description) -> str:
     """The script's path in the pod, or the module's name."""
     if job.program.is_local_script:
-        return f"/files/{luggage.script_name(job.program)}"
+        return f"/files/{configmap.script_name(job.program)}"
     return job.program.target
 
 
@@ -42,43 +45,57 @@ def labels(job: Description) -> dict[str, str]:
 
 def torchrun(job: Description, *options: str) -> list[str]:
     sizes = [f"--nnodes={job.nodes}", f"--nproc-per-node={job.procs_per_node}"]
-    return ["torchrun", *sizes, *options, *map(literal, job.after_torchrun(target(job)))]
+    return ["torchrun", *sizes, *options, *map(escape, job.torchrun_arguments(target(job)))]
 
 
-def time_to_stop(seconds: int = GRACE_SECONDS) -> dict[str, str]:
-    """Left alone, torchrun kills its ranks 30 seconds after a signal."""
+def shutdown_timeout(seconds: int = GRACE_SECONDS) -> dict[str, str]:
+    """Extend the 30 seconds after which torchrun kills ranks that it has signalled."""
     return {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(seconds)}
 
 
-def environment(job: Description, ours: dict[str, str]) -> list[dict[str, Any]]:
-    variables = ours | job.variables
-    if job.file and not job.program.is_local_script:  # Python looks beside a script by itself.
-        variables["PYTHONPATH"] = ":".join(filter(None, ["/files", job.env.get("PYTHONPATH")]))
+def python_path(job: Description, files: list[PodFile]) -> str:
+    """The pods' PYTHONPATH. The helper is last, so that the user's own copy of it would win."""
+    entries = []
+    if job.file and not job.program.is_local_script:  # Python adds a script's own folder itself.
+        entries.append("/files")
+    if job.env.get("PYTHONPATH"):
+        entries.append(job.env["PYTHONPATH"])
+    if configmap.needs_helper(job, files):
+        entries.append(f"/files/{HELPER_ZIP}")
+    return ":".join(entries)
+
+
+def environment(
+    job: Description, files: list[PodFile], defaults: dict[str, str]
+) -> list[dict[str, Any]]:
+    variables = defaults | job.variables
+    if path := python_path(job, files):
+        variables["PYTHONPATH"] = path
     entries: list[dict[str, Any]] = []
     for name, value in variables.items():
         if name not in job.secret_env:
-            entries.append({"name": name, "value": literal(value)})
+            entries.append({"name": name, "value": escape(value)})
     for name, (secret, key) in job.secret_env.items():
         entries.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
     return entries
 
 
-def resources(job: Description, pods_a_node: int = 1) -> dict[str, Any]:
+def resources(job: Description, pods_per_node: int = 1) -> dict[str, Any]:
     cpu = memory = None
     if job.cpu:
-        millicores = math.ceil(round(job.cpu * 1000) / pods_a_node)
+        millicores = math.ceil(round(job.cpu * 1000) / pods_per_node)
         cpu = str(millicores // 1000) if millicores % 1000 == 0 else f"{millicores}m"
     if job.memory:
-        mebibytes = math.ceil(job.memory / pods_a_node)
+        mebibytes = math.ceil(job.memory / pods_per_node)
         memory = f"{mebibytes // 1024}Gi" if mebibytes % 1024 == 0 else f"{mebibytes}Mi"
-    gpus = job.gpus_per_node // pods_a_node
-    # A namespace's quota may count requests or limits, and refuses a pod that lacks either.
+    gpus = job.gpus_per_node // pods_per_node
+    # A namespace's quota may count requests or limits, and rejects a pod that lacks either.
     requests = {"cpu": cpu, "memory": memory}
     limits = requests | {"nvidia.com/gpu": str(gpus) if gpus else None} | job.resource
     return {"requests": requests, "limits": limits}
 
 
-def mounts(job: Description, files: list[Packed]) -> list[dict[str, str]]:
+def mounts(job: Description, files: list[PodFile]) -> list[dict[str, str]]:
     folders = {"files": "/files"} if files else {}
     folders["shm"] = "/dev/shm"
     if job.volume:
@@ -86,12 +103,21 @@ def mounts(job: Description, files: list[Packed]) -> list[dict[str, str]]:
     return [{"name": name, "mountPath": folder} for name, folder in folders.items()]
 
 
-def placement(job: Description, files: list[Packed]) -> dict[str, Any]:
-    volumes: list[dict[str, Any]] = []
-    if files:
-        source = {"name": job.name, "items": luggage.volume_items(files)}
-        volumes.append({"name": "files", "configMap": source})
-    shm = Because({"medium": "Memory"}, "The default 64 MB is too little for loaders and NCCL.")
+def files_volume(job: Description, files: list[PodFile]) -> dict[str, Any]:
+    user_files = {"configMap": {"name": job.name, "items": configmap.volume_items(files)}}
+    if not configmap.needs_helper(job, files):
+        return {"name": "files", **user_files}
+    helper = {"configMap": {"name": helper_config_map_name(job)}}
+    projected = Commented({"sources": [user_files, helper]}, "Two ConfigMaps in one folder.")
+    return {"name": "files", "projected": projected}
+
+
+def shared_pod_fields(job: Description, files: list[PodFile]) -> dict[str, Any]:
+    """The fields of a pod's spec that a TrainJob may set too: volumes, scheduling and access."""
+    volumes = [files_volume(job, files)] if files else []
+    shm = Commented(
+        {"medium": "Memory"}, "DataLoader workers and NCCL need more than the default 64 MB."
+    )
     volumes.append({"name": "shm", "emptyDir": shm})
     if job.volume:
         volumes.append({"name": "data", "persistentVolumeClaim": {"claimName": job.volume.claim}})
@@ -105,70 +131,102 @@ def placement(job: Description, files: list[Packed]) -> dict[str, Any]:
 
 
 def pod_spec(
-    job: Description, files: list[Packed], command: Any, **container: Any
+    job: Description, files: list[PodFile], command: Any, **container: Any
 ) -> dict[str, Any]:
     if job.volume and not job.program.is_module and not target(job).startswith("/"):
-        raise UsageError("The volume is the working folder, so give the script's full path.")
-    basics = {
+        raise UsageError("The volume is the working directory, so give the script's full path.")
+    defaults = {
         "name": "pytorch",
         "image": job.image or STOCK_IMAGE,
         "command": command,
         "workingDir": job.volume.folder if job.volume else None,
-        "env": environment(job, time_to_stop()),
+        "env": environment(job, files, shutdown_timeout()),
         "resources": resources(job),
         "volumeMounts": mounts(job, files),
     }
-    grace = Because(GRACE_SECONDS, "Time to save, between SIGTERM and SIGKILL.")
+    grace = Commented(GRACE_SECONDS, "The time between SIGTERM and SIGKILL, in which to save.")
     return {
         "terminationGracePeriodSeconds": grace,
-        "containers": [basics | container],
-        **placement(job, files),
+        "containers": [defaults | container],
+        **shared_pod_fields(job, files),
     }
 
 
-def config_map(job: Description, files: list[Packed]) -> dict[str, Any]:
-    texts, binaries = luggage.config_map_data(files)
-    what = "The script" if len(files) == 1 and job.program.is_local_script else "The files"
+def config_map(job: Description, files: list[PodFile]) -> dict[str, Any]:
+    texts, binaries = configmap.config_map_data(files)
+    subject = "The script" if len(files) == 1 and job.program.is_local_script else "The files"
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
         "metadata": metadata(job),
-        "data": Because(texts, f"{what}, which the pods see under /files."),
+        "data": Commented(texts, f"{subject}, which the pods see under /files."),
         "binaryData": binaries,
     }
 
 
-def note_what_the_stock_image_lacks(job: Description, files: list[Packed]) -> None:
+def helper_config_map_name(job: Description) -> str:
+    return f"{job.name}.helper"  # A job's name has no dot, so this is never another job's name.
+
+
+def helper_config_map(job: Description) -> dict[str, Any]:
+    """The size limit is per object, so a second ConfigMap leaves the first to the user's files."""
+    data = {HELPER_ZIP: base64.b64encode(build_helper_zip()).decode()}
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": metadata(job) | {"name": helper_config_map_name(job)},
+        "binaryData": Commented(data, "The part of ddp_tutorial that training scripts import."),
+    }
+
+
+def report_helper(job: Description) -> None:
+    note(
+        f"the pods import ddp_tutorial from /files/{HELPER_ZIP}. It does not include the "
+        "sample images, so the default data is synthetic."
+    )
+    if "PYTHONPATH" in job.secret_env:
+        warn(f"PYTHONPATH comes from a Secret, so add /files/{HELPER_ZIP} to it yourself.")
+
+
+def report_missing_packages(job: Description, files: list[PodFile]) -> None:
+    """Say so if the job imports something that the stock image does not have."""
     if job.runtime or job.image not in (None, STOCK_IMAGE):
         return
-    code = b"\n".join(file.content for file in files if file.place.endswith(".py"))
-    needs = re.search(rb"^(?:from|import) (ddp_tutorial|webdataset)\b", code, re.MULTILINE)
-    if needs:
-        name = needs[1].decode()
-        note(f"the stock image has no {name}. Build the Dockerfile, and pass it as --image.")
+    fix = "Build the Dockerfile, and pass the result as --image."
+    modules = map(defining_module, configmap.all_imports(job, files))
+    if not all(map(is_in_helper, configmap.package_imports(job, files))):
+        note(f"the job needs all of ddp_tutorial, which the stock image does not have. {fix}")
+    elif any(name.startswith(("webdataset", "ddp_tutorial.data.shards")) for name in modules):
+        note(f"the stock image has no webdataset. {fix}")
     elif not files and not job.program.local_code and not job.volume:
-        note(f"nothing travels, so {job.program.target} must be in the stock image. See --image.")
+        note(f"no files are sent, so {job.program.target} must be in the stock image. See --image.")
 
 
 def manifest(
-    job: Description, files: list[Packed], form: str, kinds: str, *objects: dict[str, Any]
+    job: Description, files: list[PodFile], form: str, kinds: str, *objects: dict[str, Any]
 ) -> str:
-    if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", job.name) or len(job.name) > LONGEST_NAME:
+    """Join the objects and their ConfigMaps into one file. `kinds` is for `kubectl delete`."""
+    if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", job.name) or len(job.name) > MAX_NAME_LENGTH:
         raise UsageError(
-            f"Kubernetes would refuse the name {job.name!r}. Use up to {LONGEST_NAME} lower-case "
-            "letters, digits and -, starting with a letter and not ending in -."
+            f"Kubernetes would reject the name {job.name!r}. Use up to {MAX_NAME_LENGTH} "
+            "lower-case letters, digits and -, starting with a letter and not ending in -."
         )
-    luggage.remark_on(job, files)
-    note_what_the_stock_image_lacks(job, files)
-    where = f" -n {job.namespace}" if job.namespace else ""
+    configmap.report_differences(job, files)
+    report_missing_packages(job, files)
+    namespace = f" -n {job.namespace}" if job.namespace else ""
     header = [
         f"# Written by `ddp-tutorial job {form}`, format {JOB_FORMAT}.",
         "# Start:  kubectl apply -f THIS_FILE",
-        f"# Remove: kubectl delete {kinds},configmap -l ddp-job={job.name}{where}",
+        f"# Remove: kubectl delete {kinds},configmap -l ddp-job={job.name}{namespace}",
     ]
     if not job.volume:
-        header.append("# There is no volume, so what the script saves is lost with its pod.")
+        header.append(
+            "# There is no volume, so what the script saves is lost with its pod."
+        )
     if files:
         objects = (*objects, config_map(job, files))
+    if configmap.needs_helper(job, files):
+        report_helper(job)
+        objects = (*objects, helper_config_map(job))
     documents = ["\n".join(yaml_lines(item)) for item in objects]
     return "\n".join(header) + "\n" + "\n---\n".join(documents) + "\n"

@@ -1,4 +1,4 @@
-"""`ddp-tutorial doctor` under torchrun: where every rank is, and how fast the ranks can talk."""
+"""`ddp-tutorial doctor` under torchrun: each rank's host and network, and all-reduce speed."""
 
 import math
 import os
@@ -19,11 +19,11 @@ import torch.distributed as dist
 
 from ddp_tutorial.world import World, from_every_rank, process_group
 
-LARGE_TENSOR = 4 * 2**20  # Floats: 16 MiB, about one of DDP's buckets.
+LARGE_NUMEL = 4 * 2**20  # 16 MiB of floats, about the size of one DDP gradient bucket.
 
 
 def interface_in_use() -> str:
-    """Read from this rank's open connections, so it shows what gloo really chose."""
+    """Find the network interface that gloo chose, from this rank's open connections."""
     store_port = int(os.environ.get("MASTER_PORT", 0))
     addresses = {
         connection.laddr.ip.removeprefix("::ffff:")
@@ -40,16 +40,20 @@ def interface_in_use() -> str:
 
 @contextmanager
 def nccl_log() -> Iterator[Path]:
-    """Have NCCL log to a file. The file stays empty if the user has asked for that log."""
+    """Send NCCL's log to a file. It stays empty if the user has turned that log on themselves."""
     with tempfile.NamedTemporaryFile(prefix="nccl-") as file:
         log = Path(file.name)
         level = os.environ.get("NCCL_DEBUG", "").upper()
         if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
             yield log
             return
-        ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": file.name}
+        variables = {
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT",
+            "NCCL_DEBUG_FILE": file.name,
+        }
         try:
-            with patch.dict(os.environ, ours):
+            with patch.dict(os.environ, variables):
                 yield log
         finally:
             lines = log.read_text(errors="replace").splitlines(keepends=True)
@@ -57,7 +61,7 @@ def nccl_log() -> Iterator[Path]:
 
 
 def nccl_network(log: str) -> str:
-    """What carries the data between nodes. On InfiniBand, open connections show only the set-up."""
+    """Read NCCL's transport from its log. InfiniBand traffic does not use TCP connections."""
     if not (network := re.search(r"NCCL INFO Using network (.+)", log)):
         return "see NCCL's log"
     offered = re.search(rf"NET/{re.escape(network[1])} : Using(.*)", log)
@@ -66,42 +70,44 @@ def nccl_network(log: str) -> str:
 
 
 def all_reduce_seconds(world: World, floats: int, repeats: int) -> float:
-    """The slowest rank's median. Also checks the sum, and is NaN if that is wrong."""
-    right_sum = world.size * (world.size + 1) / 2
+    """Return the slowest rank's median time, or NaN if any rank got a wrong sum."""
+    expected_sum = world.size * (world.size + 1) / 2
     times = []
-    sums_are_right = True
+    sums_are_correct = True
     for _ in range(1 + repeats):
         tensor = torch.full((floats,), world.rank + 1.0, device=world.device)
         dist.barrier()
         start = time.perf_counter()
         dist.all_reduce(tensor)
-        tensor[0].item()  # Waits for the GPU.
+        tensor[0].item()  # Synchronize with the GPU before reading the clock.
         times.append(time.perf_counter() - start)
-        if (tensor != right_sum).any():
-            sums_are_right = False
-    median = statistics.median(times[1:]) if sums_are_right else math.nan  # The first warms up.
+        if (tensor != expected_sum).any():
+            sums_are_correct = False
+    # The first all-reduce is a warm-up.
+    median = statistics.median(times[1:]) if sums_are_correct else math.nan
     medians = from_every_rank(lambda: median)
     return math.nan if any(map(math.isnan, medians)) else max(medians)
 
 
 def examine_job() -> bool:
+    """Print a table of the ranks and time an all-reduce. Return whether its sums were correct."""
     with nccl_log() as log, process_group(timeout=120) as world:
         latency = all_reduce_seconds(world, 1, repeats=20)
-        large = all_reduce_seconds(world, LARGE_TENSOR, repeats=5)
-        place = (world.rank, socket.gethostname(), world.local_rank, world.device)
+        large_seconds = all_reduce_seconds(world, LARGE_NUMEL, repeats=5)
+        location = (world.rank, socket.gethostname(), world.local_rank, world.device)
         if dist.get_backend() == "nccl":
             interface = nccl_network(log.read_text(errors="replace"))
         else:
             interface = interface_in_use()
-        rows = from_every_rank(lambda: (*map(str, place), interface, torch.__version__))
+        rows = from_every_rank(lambda: (*map(str, location), interface, torch.__version__))
         table = [("rank", "host", "local rank", "device", "interface", "torch"), *rows]
         widths = [max(map(len, column)) for column in zip(*table)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        healthy = not math.isnan(latency) and not math.isnan(large)
+        healthy = not math.isnan(latency) and not math.isnan(large_seconds)
         if healthy:
             lines.append(
                 f"All-reduce over {dist.get_backend()}: latency {latency * 1e3:.2f} ms, "
-                f"bandwidth {4 * LARGE_TENSOR / large / 1e9:.2f} GB/s of tensor at 16 MiB."
+                f"bandwidth {4 * LARGE_NUMEL / large_seconds / 1e9:.2f} GB/s of tensor at 16 MiB."
             )
         else:
             lines.append("FAIL An all-reduce gave a wrong sum. Fix: try NCCL_P2P_DISABLE=1.")

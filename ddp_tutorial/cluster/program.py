@@ -1,4 +1,4 @@
-"""What a job runs, and which of this machine's files that imports. None of them is executed."""
+"""The script or module that a job runs, and its imports. The code is parsed but never run."""
 
 import ast
 import tokenize
@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ddp_tutorial.cluster.remarks import warn
+from ddp_tutorial.cluster.messages import warn
 from ddp_tutorial.errors import UsageError
+
+PARSE_ERRORS = (SyntaxError, ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Program:
 
     @property
     def folder(self) -> Path:
-        """Where Python looks first for what it imports."""
+        """The folder that Python puts first on sys.path."""
         return Path(self.target).parent if self.is_local_script else Path()
 
     @property
@@ -33,34 +35,34 @@ class Program:
 
     @cached_property
     def local_code(self) -> dict[Path, ast.Module]:
-        """Its own file, and those of its folder that it imports, directly or not."""
+        """The program's own file, and the files in its folder that it imports, recursively."""
         if self.is_module:
-            waiting = list(files_of([*self.target.split("."), "__main__"], self.folder))
+            queue = list(imported_files([*self.target.split("."), "__main__"], self.folder))
         else:
-            waiting = [Path(self.target)] if self.is_local_script else []
+            queue = [Path(self.target)] if self.is_local_script else []
         code: dict[Path, ast.Module] = {}
-        while waiting:
-            path = waiting.pop(0)
+        while queue:
+            path = queue.pop(0)
             if path not in code:
                 code[path] = parse(path)
                 for level, parts in imports_in(code[path]):
                     if level <= len(path.parents):
                         start = path.parents[level - 1] if level else self.folder
-                        waiting += files_of(parts, start)
+                        queue += imported_files(parts, start)
         return code
 
     @property
-    def imported_names(self) -> set[str]:
-        """The first names of its absolute imports."""
-        names = {self.target.split(".")[0]} if self.is_module else set()
+    def imports(self) -> set[str]:
+        """The dotted names that running the program imports, apart from relative imports."""
+        names = {f"{self.target}.__main__"} if self.is_module else set()
         for tree in self.local_code.values():
-            names |= {parts[0] for level, parts in imports_in(tree) if level == 0}
+            names |= absolute_imports(tree)
         return names
 
     @property
-    def saves_when_warned(self) -> bool:
-        """A guess: its code, not a comment, names SIGUSR1 or our `fit`."""
-        return any(map(names_warning_or_fit, self.local_code.values()))
+    def saves_on_signal(self) -> bool:
+        """Guess from whether the code, ignoring comments, uses SIGUSR1 or this package's `fit`."""
+        return any(map(uses_sigusr1_or_fit, self.local_code.values()))
 
 
 def read_script(path: Path) -> str:
@@ -73,19 +75,23 @@ def read_script(path: Path) -> str:
         raise UsageError(f"Cannot read the script {path}: {reason}. {fix}") from None
 
 
+def parse_source(source: str | bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+
+
 def parse(path: Path) -> ast.Module:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(read_script(path))
-    except (SyntaxError, ValueError, RecursionError) as error:
-        # The cluster's Python may be newer than this one, so this is no reason to refuse.
+        return parse_source(read_script(path))
+    except PARSE_ERRORS as error:
+        # The cluster's Python may be newer than this one, so this is not an error.
         warn(f"{path} does not parse here ({error}), so its imports were not followed.")
         return ast.parse("")
 
 
 def imports_in(tree: ast.Module) -> Iterator[tuple[int, list[str]]]:
-    """For each imported name: how many dots lead it, and its parts."""
+    """Yield each import's level (its number of leading dots) and the parts of its name."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name.split(".")) for alias in node.names)
@@ -94,9 +100,13 @@ def imports_in(tree: ast.Module) -> Iterator[tuple[int, list[str]]]:
             yield from ((node.level, [*package, alias.name]) for alias in node.names)
 
 
-def files_of(parts: list[str], folder: Path) -> Iterator[Path]:
+def absolute_imports(tree: ast.Module) -> set[str]:
+    return {".".join(parts) for level, parts in imports_in(tree) if level == 0}
+
+
+def imported_files(parts: list[str], folder: Path) -> Iterator[Path]:
     """The files under `folder` that importing a.b.c would run."""
-    if parts[0] == "ddp_tutorial":  # In the course's checkout it is local, but not the user's.
+    if parts[0] == "ddp_tutorial":  # In the course's checkout it is local, but it is not user code.
         return
     for part in parts:
         if (folder / part / "__init__.py").is_file():
@@ -107,15 +117,15 @@ def files_of(parts: list[str], folder: Path) -> Iterator[Path]:
         folder = folder / part
 
 
-def names_warning_or_fit(tree: ast.Module) -> bool:
+def uses_sigusr1_or_fit(tree: ast.Module) -> bool:
     imported = [parts for _, parts in imports_in(tree)]
-    named = {parts[-1] for parts in imported}
+    names = {parts[-1] for parts in imported}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
-            named.add(node.attr)
+            names.add(node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            named.add(node.value)  # As in getattr(signal, "SIGUSR1").
-    ours = [parts for parts in imported if parts[0] == "ddp_tutorial"]
-    imports_fit = any(parts[-1] == "fit" for parts in ours)
-    calls_fit = ["ddp_tutorial"] in ours and "fit" in named
-    return "SIGUSR1" in named or imports_fit or calls_fit
+            names.add(node.value)  # As in getattr(signal, "SIGUSR1").
+    from_package = [parts for parts in imported if parts[0] == "ddp_tutorial"]
+    imports_fit = any(parts[-1] == "fit" for parts in from_package)
+    calls_fit = ["ddp_tutorial"] in from_package and "fit" in names
+    return "SIGUSR1" in names or imports_fit or calls_fit

@@ -1,4 +1,4 @@
-"""Taking the launch line out of a job file, to run it on this machine."""
+"""Tools for the lessons: write a job file, and run its launch command on this machine."""
 
 import argparse
 import base64
@@ -25,16 +25,17 @@ def write_job(arguments: str, path: Path) -> str:
 
 
 def without_script(manifest: str) -> str:
-    """The manifest, less the ConfigMap that ends it."""
+    """Return the manifest without the ConfigMaps at its end."""
     return manifest.partition("\n---\napiVersion: v1\nkind: ConfigMap")[0]
 
 
 def objects_in(manifest: str, kind: str) -> list[dict[str, Any]]:
+    """Return the manifest's objects of one kind, such as "Service"."""
     return [item for item in yaml.safe_load_all(manifest) if item["kind"] == kind]
 
 
 def containers_in(manifest: str) -> list[dict[str, Any]]:
-    """Every part of the manifest that has a command, in order, however deeply it is nested."""
+    """Return every mapping in the manifest that has a `command`, in order, at any depth."""
     return parts_with("command", manifest)
 
 
@@ -52,17 +53,17 @@ def parts_with(key: str, manifest: str) -> list[dict[str, Any]]:
 
 
 def unpack_files(manifest: str, folder: Path) -> Path:
-    """Write out what the pods would see under /files."""
+    """Write the files that the pods would see under /files into `folder`, and return it."""
     folder.mkdir(parents=True, exist_ok=True)
-    places = {part["key"]: part["path"] for part in parts_with("path", manifest) if "key" in part}
+    paths = {item["key"]: item["path"] for item in parts_with("path", manifest) if "key" in item}
     for config_map in objects_in(manifest, "ConfigMap"):
         contents = {key: text.encode() for key, text in config_map.get("data", {}).items()}
         for key, text in config_map.get("binaryData", {}).items():
             contents[key] = base64.b64decode(text)
         for key, content in contents.items():
-            path = folder / places.get(key, Path(key).name)
+            path = folder / paths.get(key, Path(key).name)
             if not path.resolve().is_relative_to(folder.resolve()):
-                raise UsageError(f"Kubernetes would refuse the path {places[key]!r}.")
+                raise UsageError(f"Kubernetes would reject the path {paths[key]!r}.")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
     return folder
@@ -71,17 +72,17 @@ def unpack_files(manifest: str, folder: Path) -> Path:
 def container_command(
     container: dict[str, Any], injected: dict[str, Any], replace: dict[str, Any]
 ) -> str:
-    """What the kubelet would run, given the variables that a controller injects.
+    """Build the command line that the kubelet would run for a container, with its variables.
 
-    `replace` swaps what exists only in the cluster, such as /files and DNS names, for local things.
+    `injected` holds the variables that a controller would add. `replace` maps text that has a
+    meaning only in the cluster, such as /files or a DNS name, to its local equivalent.
     """
-
     variables: dict[str, str] = {}
 
     def fill_in(reference: re.Match) -> str:
         if reference[0] == "$$":
             return "$"
-        return variables.get(reference["name"], reference[0])  # An unknown name stays as typed.
+        return variables.get(reference["name"], reference[0])  # Unknown names are kept.
 
     def expand(text: str) -> str:
         for old, new in replace.items():
@@ -89,7 +90,7 @@ def container_command(
         return re.sub(r"\$\$|\$\((?P<name>\w+)\)", fill_in, text)
 
     for entry in container.get("env", []):
-        if "valueFrom" not in entry:  # A secret stays in the cluster. Inject a stand-in for it.
+        if "valueFrom" not in entry:  # A Secret's value is not in the manifest; use `injected`.
             variables[entry["name"]] = expand(entry["value"])
     variables |= {name: str(value) for name, value in injected.items()}
     words = [expand(word) for word in container["command"]]

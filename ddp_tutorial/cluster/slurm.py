@@ -1,15 +1,17 @@
-"""A description as a Slurm batch script."""
+"""Rendering a job as a Slurm batch script."""
 
 import re
 import shlex
 
 from ddp_tutorial.cluster import sbatch
 from ddp_tutorial.cluster.description import Description
-from ddp_tutorial.cluster.options import words_of
+from ddp_tutorial.cluster.helper_zip import PACKAGE_FOLDER
+from ddp_tutorial.cluster.messages import note
+from ddp_tutorial.cluster.options import option_words
 from ddp_tutorial.cluster.settings import JOB_FORMAT
 
-FIND_ROUTE = r"""# To a node, its own name may mean 127.0.1.1, where no peer can reach gloo.
-# Each node runs this first, and if need be takes the address from which it reaches another.
+FIND_ROUTE = r"""# A node's own host name may resolve to 127.0.1.1, which its peers cannot reach.
+# Each node runs this first. In that case it uses the interface and address that lead to a peer.
 first_nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1,2p)
 export first_nodes
 find_route=$(cat <<'END'
@@ -24,15 +26,15 @@ exec "$@"
 END
 )
 """
-REQUEUE = """\
-# Before the time limit Slurm warns this shell, which passes the warning on to the ranks.
+FORWARD_SIGNAL = """\
+# Slurm sends this shell SIGUSR1 before the time limit. Forward it to the ranks, so that they save.
 warned=0
 trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 """
-AFTER_REQUEUE = """\
+WAIT_AND_REQUEUE = """\
 job_step=$!
 exit_code=0
-wait "$job_step" || exit_code=$?  # A signal ends this wait early, so wait again for the save.
+wait "$job_step" || exit_code=$?  # A signal interrupts this wait, so wait again for the save.
 if ((warned)); then
     exit_code=0
     wait "$job_step" || exit_code=$?
@@ -47,7 +49,7 @@ exit "$exit_code"
 
 
 def quote(text: str) -> str:
-    """One shell word on one line: sbatch refuses a file that has a carriage return."""
+    """Quote text as one shell word on one line. sbatch rejects a file with a carriage return."""
     if not re.search(r"[\x00-\x1f\x7f$`\\~‘’“”]", text):
         return shlex.quote(text)
     escaped = text.replace("\\", "\\\\").replace("'", "\\'").replace("\n", "\\n")
@@ -56,27 +58,27 @@ def quote(text: str) -> str:
 
 
 def quote_path(path: str) -> str:
-    """A description may say ~/train.sif, and means the home folder on the cluster."""
+    """Quote a path, but let a leading ~/ expand to the home folder on the cluster."""
     return f'"$HOME"/{quote(path[2:])}' if path.startswith("~/") else quote(path)
 
 
-def variables(job: Description, stopping_seconds: int) -> dict[str, str]:
-    ours = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(stopping_seconds)}
+def variables(job: Description, shutdown_seconds: int) -> dict[str, str]:
+    defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(shutdown_seconds)}
     if any(option.is_one_of("--max-restarts") for option in job.torchrun):
-        # Otherwise restarted ranks find the dead ones' addresses in the agents' store.
-        ours["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    return ours | job.variables
+        # Otherwise restarted ranks read the previous attempt's addresses from the store.
+        defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    return defaults | job.variables
 
 
 def launch_lines(job: Description) -> list[str]:
-    sbatch.keep_the_layout(job, "srun", job.srun)
+    sbatch.check_task_layout(job, "srun", job.srun)
     srun = 'srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK"'
-    lines = [" ".join([srun, *map(quote, words_of(job.srun))])]
+    lines = [" ".join([srun, *map(quote, option_words(job.srun))])]
     if job.nodes > 1:
         lines.append('bash -c "$find_route" bash')
     if job.container:
         lines.append(f"apptainer exec --nv {quote_path(job.container)}")
-        if job.env:  # On their way in, Apptainer drops some variables and expands a ~ in others.
+        if job.env:  # Set them again inside: Apptainer drops some, and expands ~ in others.
             lines.append(" ".join(["env", *(f'{name}="${name}"' for name in job.env)]))
     lines += [
         f"torchrun --nnodes={job.nodes} --nproc-per-node={job.procs_per_node}",
@@ -88,41 +90,54 @@ def launch_lines(job: Description) -> list[str]:
     target = job.program.target
     if target.startswith("-"):
         target = f"./{target}"
-    lines.append(" ".join(map(quote, job.after_torchrun(target))))
+    lines.append(" ".join(map(quote, job.torchrun_arguments(target))))
     return lines
 
 
+def report_missing_package(job: Description) -> None:
+    """Slurm sends no files with a job, so a container has to get ddp_tutorial some other way."""
+    if not job.container or job.program.in_image or "PYTHONPATH" in job.env:
+        return
+    if any(name.partition(".")[0] == "ddp_tutorial" for name in job.program.imports):
+        bind = shlex.quote(f"APPTAINER_BIND={PACKAGE_FOLDER}:/helper/ddp_tutorial")
+        note(
+            "the job imports ddp_tutorial. If the container does not have it, mount this copy "
+            f"with: --env {bind} --env PYTHONPATH=/helper"
+        )
+
+
 def slurm(job: Description) -> str:
-    request = sbatch.request(job)
-    exported = variables(job, sbatch.stopping_seconds(request))
-    meeting = "# The agents meet on the first node."
+    report_missing_package(job)
+    options = sbatch.all_options(job)
+    exported = variables(job, sbatch.shutdown_seconds(options))
+    rendezvous_comment = "# The first node hosts the rendezvous."
     if job.port:
         port = str(job.port)
     else:
         port = "$((20000 + SLURM_JOB_ID % 10000))"
-        meeting += " Jobs that share it get different ports."
+        rendezvous_comment += " Jobs that share that node get different ports."
     lines = [
         "#!/bin/bash",
         f"# Written by `ddp-tutorial job slurm`, format {JOB_FORMAT}. Submit it with sbatch.",
-        "# The job starts in the folder, and with the environment, from which you submit it.",
-        *map(sbatch.directive, request.values()),
+        "# The job inherits the working directory and the environment from which you submit it.",
+        *map(sbatch.directive, options.values()),
         "set -eo pipefail",
         "",
-        "export SLURM_EXPORT_ENV=ALL  # Even under --export=NONE, srun hands on what follows.",
+        "export SLURM_EXPORT_ENV=ALL  # Make srun pass variables on, even under --export=NONE.",
         *(line for line in sbatch.setup_lines(job) if not sbatch.DIRECTIVE.match(line)),
         *(f"export {name}={quote(value)}" for name, value in exported.items()),
         "",
-        meeting,
+        rendezvous_comment,
         'head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)',
         f"rendezvous_port={port}",
         "",
     ]
     if job.nodes > 1:
         lines.append(FIND_ROUTE)
-    launch = "# One torchrun on each node. If one fails, srun ends the others at once.\n"
+    launch = "# Start one torchrun per node. If one fails, srun stops the others at once.\n"
     launch += " \\\n    ".join(launch_lines(job))
     if job.is_requeued:
-        lines += [REQUEUE, f"{launch} &", AFTER_REQUEUE.format(restarts=job.restarts)]
+        lines += [FORWARD_SIGNAL, f"{launch} &", WAIT_AND_REQUEUE.format(restarts=job.restarts)]
     else:
         lines.append(f"{launch}\n")
     return "\n".join(lines)

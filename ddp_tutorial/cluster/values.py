@@ -1,4 +1,4 @@
-"""Reading one setting from the text that a person typed. A ValueError says what is wanted."""
+"""Parsers for the values of settings. A ValueError says what kind of value is expected."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 MEBIBYTES = {"m": 1, "g": 1024, "t": 1024**2}
 SECONDS = {"": 60, "m": 60, "min": 60, "h": 3600, "d": 86400}  # A bare number is minutes.
+# Variables that the launchers or the generated batch script set.
 RESERVED = re.compile(
     r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PET_\w+|JOB_COMPLETION_INDEX"
     r"|head_node|rendezvous_port|warned|job_step|exit_code|first_nodes|find_route"
@@ -14,15 +15,15 @@ DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 LABEL_PART = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 
 
-def matching(pattern: str, wanted: str, text: str) -> str:
+def matching(pattern: str, expected: str, text: str) -> str:
     if not re.fullmatch(pattern, text, re.ASCII):
-        raise ValueError(wanted)
+        raise ValueError(expected)
     return text
 
 
-def count(text: str, least: int = 1, most: int = 65535) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text) or not least <= int(text) <= most:
-        raise ValueError(f"a whole number from {least} to {most}")
+def count(text: str, minimum: int = 1, maximum: int = 65535) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not minimum <= int(text) <= maximum:
+        raise ValueError(f"a whole number from {minimum} to {maximum}")
     return int(text)
 
 
@@ -30,16 +31,16 @@ def cores(text: str) -> float:
     matching(r"\d{1,9}m|\d{1,6}|\d{0,6}\.\d+", "a number of cores, such as 8, 0.5 or 500m", text)
     number = int(text[:-1]) / 1000 if text.endswith("m") else float(text)
     if number < 0.001:
-        raise ValueError("more than no cores")
+        raise ValueError("a positive number of cores")
     return number
 
 
 def mebibytes(text: str) -> int:
-    """16G and 16Gi are both 16 GiB, as in Slurm: nobody who writes 16G wants 7% less."""
-    found = re.fullmatch(r"([0-9]{1,9}|[0-9]{0,9}\.[0-9]+) ?([mgt])i?b?", text.lower())
-    if not found or float(found[1]) == 0:
+    """Read both 16G and 16Gi as 16 GiB, as Slurm does. To Kubernetes, 16G would be 7% less."""
+    match = re.fullmatch(r"([0-9]{1,9}|[0-9]{0,9}\.[0-9]+) ?([mgt])i?b?", text.lower())
+    if not match or float(match[1]) == 0:
         raise ValueError("an amount with a unit, such as 512M, 16G or 16Gi")
-    return math.ceil(float(found[1]) * MEBIBYTES[found[2]])
+    return math.ceil(float(match[1]) * MEBIBYTES[match[2]])
 
 
 def seconds(text: str) -> int:
@@ -71,8 +72,8 @@ class Volume(NamedTuple):
 
 
 def volume(text: str) -> Volume:
-    wanted = "a claim's name, or NAME:/folder outside /files and /dev"
-    matching(rf"{DNS_NAME}(:(?!/(files|dev)(/|$))(/[-\w.]+)+)?", wanted, text)
+    expected = "a claim's name, or NAME:/folder outside /files and /dev"
+    matching(rf"{DNS_NAME}(:(?!/(files|dev)(/|$))(/[-\w.]+)+)?", expected, text)
     claim, _, folder = text.partition(":")
     return Volume(claim, folder or "/data")
 
@@ -81,7 +82,7 @@ def variables(pairs: dict[str, str]) -> dict[str, str]:
     for name in pairs:
         matching(r"[A-Za-z_]\w*", f"names of letters, digits and _, not {name!r}", name)
         if RESERVED.fullmatch(name):
-            raise ValueError(f"no {name}: the job sets that itself")
+            raise ValueError(f"a name other than {name}, because the job sets that itself")
     return pairs
 
 
@@ -96,9 +97,9 @@ def labels(pairs: dict[str, str]) -> dict[str, str]:
     return pairs
 
 
-def own_labels(pairs: dict[str, str]) -> dict[str, str]:
+def user_labels(pairs: dict[str, str]) -> dict[str, str]:
     if "ddp-job" in pairs:
-        raise ValueError("no ddp-job: that label holds the job's name, so use --name")
+        raise ValueError("a key other than ddp-job. To set that label, use --name")
     return labels(pairs)
 
 
@@ -114,16 +115,16 @@ class SecretKey(NamedTuple):
 def secret_keys(pairs: dict[str, str]) -> dict[str, SecretKey]:
     keys = {}
     for name, text in variables(pairs).items():
-        wanted = f"{name}=SECRET:KEY, which names a Secret and a key in it, not the value itself"
-        keys[name] = SecretKey(*matching(rf"{DNS_NAME}:[-\w.]+", wanted, text).split(":"))
+        expected = f"{name}=SECRET:KEY, which names a Secret and a key in it, not the value itself"
+        keys[name] = SecretKey(*matching(rf"{DNS_NAME}:[-\w.]+", expected, text).split(":"))
     return keys
 
 
 def resources(pairs: dict[str, str]) -> dict[str, str]:
-    own_flags = {"cpu": "--cpu", "memory": "--memory", "nvidia.com/gpu": "--gpus-per-node"}
+    dedicated_flags = {"cpu": "--cpu", "memory": "--memory", "nvidia.com/gpu": "--gpus-per-node"}
     for name, amount in pairs.items():
-        if label_key(name) in own_flags:
-            raise ValueError(f"{own_flags[name]} in place of the resource {name}")
+        if label_key(name) in dedicated_flags:
+            raise ValueError(f"{dedicated_flags[name]} in place of the resource {name}")
         matching(r"\d+(\.\d+)?([mkMGT]|[KMGT]i)?", "amounts such as 1 or 20Gi", amount)
     return pairs
 

@@ -1,4 +1,4 @@
-"""A first job for a new cluster: the ranks meet, and add up a number."""
+"""A smoke test for a new cluster: start a process group, and run one all-reduce."""
 
 import os
 import socket

@@ -9,7 +9,7 @@ metadata:
   labels:
     ddp-job: all-reduce
 spec:
-  # No load balancer, only DNS names such as all-reduce-0.all-reduce.
+  # Headless: it only gives pods DNS names, such as all-reduce-0.all-reduce.
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
@@ -22,15 +22,15 @@ metadata:
   labels:
     ddp-job: all-reduce
 spec:
-  # Each pod gets a number, and a host name with it.
+  # Give each pod an index, and a host name made from it.
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # One failure fails every pod once.
+  # One crash fails every pod, and each pod counts.
   backoffLimit: 10
   # Let a pod finish saving before replacing it.
   podReplacementPolicy: Failed
-  # An evicted pod has not failed.
+  # Do not count an evicted pod as a failure.
   podFailurePolicy:
     rules:
       - action: Ignore
@@ -44,7 +44,7 @@ spec:
     spec:
       subdomain: all-reduce
       restartPolicy: Never
-      # Time to save, between SIGTERM and SIGKILL.
+      # The time between SIGTERM and SIGKILL, in which to save.
       terminationGracePeriodSeconds: 60
       containers:
         - name: pytorch
@@ -83,7 +83,7 @@ spec:
           configMap:
             name: all-reduce
         - name: shm
-          # The default 64 MB is too little for loaders and NCCL.
+          # DataLoader workers and NCCL need more than the default 64 MB.
           emptyDir:
             medium: Memory
 ---
@@ -96,7 +96,7 @@ metadata:
 # The script, which the pods see under /files.
 data:
   all_reduce.py: |
-    """A first job for a new cluster: the ranks meet, and add up a number."""
+    """A smoke test for a new cluster: start a process group, and run one all-reduce."""
 
     import os
     import socket

@@ -9,7 +9,7 @@ metadata:
   labels:
     ddp-job: all-reduce
 spec:
-  # No load balancer, only DNS names such as all-reduce-0.all-reduce.
+  # Headless: it only gives pods DNS names, such as all-reduce-0.all-reduce.
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
@@ -25,7 +25,7 @@ spec:
   hostname: all-reduce-0
   subdomain: all-reduce
   restartPolicy: Never
-  # Time to save, between SIGTERM and SIGKILL.
+  # The time between SIGTERM and SIGKILL, in which to save.
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
@@ -67,7 +67,7 @@ spec:
       configMap:
         name: all-reduce
     - name: shm
-      # The default 64 MB is too little for loaders and NCCL.
+      # DataLoader workers and NCCL need more than the default 64 MB.
       emptyDir:
         medium: Memory
 ---
@@ -81,7 +81,7 @@ spec:
   hostname: all-reduce-1
   subdomain: all-reduce
   restartPolicy: Never
-  # Time to save, between SIGTERM and SIGKILL.
+  # The time between SIGTERM and SIGKILL, in which to save.
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
@@ -123,7 +123,7 @@ spec:
       configMap:
         name: all-reduce
     - name: shm
-      # The default 64 MB is too little for loaders and NCCL.
+      # DataLoader workers and NCCL need more than the default 64 MB.
       emptyDir:
         medium: Memory
 ---
@@ -137,7 +137,7 @@ spec:
   hostname: all-reduce-2
   subdomain: all-reduce
   restartPolicy: Never
-  # Time to save, between SIGTERM and SIGKILL.
+  # The time between SIGTERM and SIGKILL, in which to save.
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
@@ -179,7 +179,7 @@ spec:
       configMap:
         name: all-reduce
     - name: shm
-      # The default 64 MB is too little for loaders and NCCL.
+      # DataLoader workers and NCCL need more than the default 64 MB.
       emptyDir:
         medium: Memory
 ---
@@ -193,7 +193,7 @@ spec:
   hostname: all-reduce-3
   subdomain: all-reduce
   restartPolicy: Never
-  # Time to save, between SIGTERM and SIGKILL.
+  # The time between SIGTERM and SIGKILL, in which to save.
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
@@ -235,7 +235,7 @@ spec:
       configMap:
         name: all-reduce
     - name: shm
-      # The default 64 MB is too little for loaders and NCCL.
+      # DataLoader workers and NCCL need more than the default 64 MB.
       emptyDir:
         medium: Memory
 ---
@@ -248,7 +248,7 @@ metadata:
 # The script, which the pods see under /files.
 data:
   all_reduce.py: |
-    """A first job for a new cluster: the ranks meet, and add up a number."""
+    """A smoke test for a new cluster: start a process group, and run one all-reduce."""
 
     import os
     import socket

@@ -10,9 +10,9 @@ metadata:
     ddp-job: all-reduce
 spec:
   runPolicy:
-    # The job fails when its pods' restarts reach this.
+    # The limit on restarts, summed over all pods.
     backoffLimit: 11
-    # Or a failed job's pods would keep their GPUs.
+    # Free the GPUs when the job fails.
     cleanPodPolicy: Running
   pytorchReplicaSpecs:
     Master:
@@ -20,16 +20,16 @@ spec:
       restartPolicy: OnFailure
       template:
         metadata:
-          # Istio's proxy breaks the ranks' connections.
+          # Istio's sidecar proxy breaks the ranks' connections.
           labels:
             sidecar.istio.io/inject: "false"
         spec:
-          # Time to save, between SIGTERM and SIGKILL.
+          # The time between SIGTERM and SIGKILL, in which to save.
           terminationGracePeriodSeconds: 60
           containers:
             - name: pytorch
               image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
-              # The operator's RANK counts pods. What its WORLD_SIZE counts depends on its version.
+              # The operator's RANK is the pod's index. Its WORLD_SIZE varies between versions.
               command:
                 - torchrun
                 - --nnodes=2
@@ -64,7 +64,7 @@ spec:
               configMap:
                 name: all-reduce
             - name: shm
-              # The default 64 MB is too little for loaders and NCCL.
+              # DataLoader workers and NCCL need more than the default 64 MB.
               emptyDir:
                 medium: Memory
     Worker:
@@ -72,16 +72,16 @@ spec:
       restartPolicy: OnFailure
       template:
         metadata:
-          # Istio's proxy breaks the ranks' connections.
+          # Istio's sidecar proxy breaks the ranks' connections.
           labels:
             sidecar.istio.io/inject: "false"
         spec:
-          # Time to save, between SIGTERM and SIGKILL.
+          # The time between SIGTERM and SIGKILL, in which to save.
           terminationGracePeriodSeconds: 60
           containers:
             - name: pytorch
               image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
-              # The operator's RANK counts pods. What its WORLD_SIZE counts depends on its version.
+              # The operator's RANK is the pod's index. Its WORLD_SIZE varies between versions.
               command:
                 - torchrun
                 - --nnodes=2
@@ -116,7 +116,7 @@ spec:
               configMap:
                 name: all-reduce
             - name: shm
-              # The default 64 MB is too little for loaders and NCCL.
+              # DataLoader workers and NCCL need more than the default 64 MB.
               emptyDir:
                 medium: Memory
 ---
@@ -129,7 +129,7 @@ metadata:
 # The script, which the pods see under /files.
 data:
   all_reduce.py: |
-    """A first job for a new cluster: the ranks meet, and add up a number."""
+    """A smoke test for a new cluster: start a process group, and run one all-reduce."""
 
     import os
     import socket

@@ -8,7 +8,7 @@ metadata:
   labels:
     ddp-job: train-resumable
 spec:
-  # No load balancer, only DNS names such as train-resumable-0.train-resumable.
+  # Headless: it only gives pods DNS names, such as train-resumable-0.train-resumable.
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
@@ -21,15 +21,15 @@ metadata:
   labels:
     ddp-job: train-resumable
 spec:
-  # Each pod gets a number, and a host name with it.
+  # Give each pod an index, and a host name made from it.
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # One failure fails every pod once.
+  # One crash fails every pod, and each pod counts.
   backoffLimit: 10
   # Let a pod finish saving before replacing it.
   podReplacementPolicy: Failed
-  # An evicted pod has not failed.
+  # Do not count an evicted pod as a failure.
   podFailurePolicy:
     rules:
       - action: Ignore
@@ -43,7 +43,7 @@ spec:
     spec:
       subdomain: train-resumable
       restartPolicy: Never
-      # Time to save, between SIGTERM and SIGKILL.
+      # The time between SIGTERM and SIGKILL, in which to save.
       terminationGracePeriodSeconds: 60
       containers:
         - name: pytorch
@@ -85,7 +85,7 @@ spec:
           configMap:
             name: train-resumable
         - name: shm
-          # The default 64 MB is too little for loaders and NCCL.
+          # DataLoader workers and NCCL need more than the default 64 MB.
           emptyDir:
             medium: Memory
         - name: data

@@ -15,7 +15,7 @@ spec:
     image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
     numNodes: 2
     numProcPerNode: 2
-    # torchrun reads the rest from PET_* variables.
+    # The other options come from PET_* variables.
     command:
       - torchrun
       - --nnodes=2
@@ -49,7 +49,7 @@ spec:
                   spec:
                     template:
                       metadata:
-                        # Istio's proxy breaks the ranks' connections.
+                        # Istio's sidecar proxy breaks the ranks' connections.
                         labels:
                           sidecar.istio.io/inject: "false"
                       spec:
@@ -65,7 +65,7 @@ spec:
                             configMap:
                               name: all-reduce
                           - name: shm
-                            # The default 64 MB is too little for loaders and NCCL.
+                            # DataLoader workers and NCCL need more than the default 64 MB.
                             emptyDir:
                               medium: Memory
 ---
@@ -78,7 +78,7 @@ metadata:
 # The script, which the pods see under /files.
 data:
   all_reduce.py: |
-    """A first job for a new cluster: the ranks meet, and add up a number."""
+    """A smoke test for a new cluster: start a process group, and run one all-reduce."""
 
     import os
     import socket

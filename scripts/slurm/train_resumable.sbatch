@@ -1,6 +1,6 @@
 #!/bin/bash
 # Written by `ddp-tutorial job slurm`, format 1. Submit it with sbatch.
-# The job starts in the folder, and with the environment, from which you submit it.
+# The job inherits the working directory and the environment from which you submit it.
 #SBATCH --job-name=train-resumable
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -14,17 +14,17 @@
 #SBATCH --signal=B:USR1@120
 set -eo pipefail
 
-export SLURM_EXPORT_ENV=ALL  # Even under --export=NONE, srun hands on what follows.
+export SLURM_EXPORT_ENV=ALL  # Make srun pass variables on, even under --export=NONE.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
 export OMP_NUM_THREADS=4
 export NCCL_DEBUG=WARN
 
-# The agents meet on the first node. Jobs that share it get different ports.
+# The first node hosts the rendezvous. Jobs that share that node get different ports.
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 rendezvous_port=$((20000 + SLURM_JOB_ID % 10000))
 
-# To a node, its own name may mean 127.0.1.1, where no peer can reach gloo.
-# Each node runs this first, and if need be takes the address from which it reaches another.
+# A node's own host name may resolve to 127.0.1.1, which its peers cannot reach.
+# Each node runs this first. In that case it uses the interface and address that lead to a peer.
 first_nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1,2p)
 export first_nodes
 find_route=$(cat <<'END'
@@ -39,11 +39,11 @@ exec "$@"
 END
 )
 
-# Before the time limit Slurm warns this shell, which passes the warning on to the ranks.
+# Slurm sends this shell SIGUSR1 before the time limit. Forward it to the ranks, so that they save.
 warned=0
 trap 'warned=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
-# One torchrun on each node. If one fails, srun ends the others at once.
+# Start one torchrun per node. If one fails, srun stops the others at once.
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     bash -c "$find_route" bash \
     torchrun --nnodes=2 --nproc-per-node=2 \
@@ -53,7 +53,7 @@ srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     -- scripts/templates/train_resumable.py &
 job_step=$!
 exit_code=0
-wait "$job_step" || exit_code=$?  # A signal ends this wait early, so wait again for the save.
+wait "$job_step" || exit_code=$?  # A signal interrupts this wait, so wait again for the save.
 if ((warned)); then
     exit_code=0
     wait "$job_step" || exit_code=$?

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: base_image.sh NAME
 # Builds a nearly empty image, and prints the host's folders that must be mounted into it. With them
-# it stands in for the PyTorch image, without a registry and without copying gigabytes.
+# it substitutes for the PyTorch image, without a registry and without copying gigabytes.
 set -euo pipefail
 python=$REPO/.venv/bin/python
 root=$(mktemp -d "$WORK/image.XXXXXX")

@@ -29,7 +29,7 @@ else
     done </proc/self/cgroup
 fi
 
-# The kubelet insists on these values. It is shown plain files that hold them.
+# The kubelet requires these sysctl values. Mount plain files over them, to leave the host alone.
 for folder in vm kernel fs; do mount --bind -o ro "/proc/sys/$folder" "/proc/sys/$folder"; done
 for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
     kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
@@ -39,14 +39,14 @@ done
 mount --make-rshared /
 
 ip link add cni0 type bridge
-ip link set cni0 address 02:00:0a:58:00:01 up  # Or it would change as pods come and go.
+ip link set cni0 address 02:00:0a:58:00:01 up  # Otherwise it changes as pods come and go.
 ip address add "$address/24" dev cni0
 
 # --- The container runtime ---
 export DDP_TUTORIAL_IMAGE=localhost/pytorch:test
 "$(dirname "$0")/base_image.sh" "$DDP_TUTORIAL_IMAGE" >"$state/mounts"
 buildah push --quiet "$DDP_TUTORIAL_IMAGE" "docker-archive:$state/image.tar:$DDP_TUTORIAL_IMAGE"
-# Pods' sandboxes do not get the mounts, so their image holds its one program itself.
+# The pause container does not get the mounts, so its image needs its own copy of `sleep`.
 pause=$(buildah from scratch)
 for file in /usr/bin/sleep $(ldd /usr/bin/sleep | grep -o '/[^ ]*'); do
     buildah copy --quiet "$pause" "$(realpath "$file")" "$file" >/dev/null

@@ -1,4 +1,4 @@
-"""The Dockerfile, built on a local stand-in for the PyTorch image."""
+"""The Dockerfile, built on a local substitute for the PyTorch image."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from support import ROOT
 from support.jobs import shell
 
 
-def test_it_builds_and_trains_as_a_user_who_is_not_root():
+def test_the_image_builds_and_trains_as_a_non_root_user():
     shell("ip", "link", "set", "lo", "up")
     for folder in ("/var/lib", "/run"):  # This mount namespace is the test's own.
         private = Path(os.environ["WORK"], "image", folder[1:])

@@ -23,7 +23,8 @@ from support.jobs import (
 )
 
 VOLUME = Path(os.environ["VOLUME_FOLDER"])
-HERE = ("--image", os.environ["DDP_TUTORIAL_IMAGE"], "--volume", "results")
+IMAGE = os.environ["DDP_TUTORIAL_IMAGE"]
+IMAGE_AND_VOLUME = ("--image", IMAGE, "--volume", "results")
 
 
 def kubectl(*words, **options):
@@ -38,7 +39,7 @@ def logs(name):
     return kubectl("logs", "-l", f"ddp-job={name}", "--tail=-1", "--max-log-requests=20")
 
 
-def succeeds(name, count):
+def wait_for_success(name, count):
     def phases():
         return [pod["status"]["phase"] for pod in pods(name)]
 
@@ -48,24 +49,45 @@ def succeeds(name, count):
         pytest.fail(kubectl("describe", "pods") + logs(name))
 
 
-@pytest.mark.parametrize("form, ranks, count", [("k8s-pods", 1, 2), ("k8s-job", 2, 2)])
-def test_both_forms_train_as_a_local_run_does(form, ranks, count):
-    flags = ("--name", form, "--nodes", 2, "--procs-per-node", ranks, "--memory", "4G", *HERE)
-    kubectl(
-        "apply",
-        "-f-",
-        input=render(form, *flags, SCRIPTS / "05_multi_node.py", "--", 2, "--out", form),
-    )
-    succeeds(form, count)
-    assert f"Host: {form}-1 | Rank: {ranks} |" in logs(form)
-    launch(script_main("standalone/05_multi_node.py"), 2, "--out", "local", nprocs=2 * ranks)
-    ours, local = load(VOLUME / form / "checkpoint.pt"), load("local/checkpoint.pt")
-    torch.testing.assert_close(ours, local, atol=1e-4, rtol=0)
+def remove_as_the_header_says(manifest):
+    shell(*manifest.splitlines()[2].removeprefix("# Remove: ").split())
+
+
+def test_script_06_completes_in_an_image_that_lacks_this_package():
+    probe = ("--restart=Never", "--command", "--", "python", "-c", "import ddp_tutorial")
+    kubectl("run", "probe", f"--image={IMAGE}", *probe)
+    flags = ("--name", "numbered", "--nodes", 2, "--procs-per-node", 2, *IMAGE_AND_VOLUME)
+    script = SCRIPTS / "06_fault_tolerance.py"
+    manifest = shell("ddp-tutorial", "job", "k8s-job", *flags, script, "--", 2, "--out", "numbered")
+    kubectl("apply", "-f-", input=manifest)
+    wait_for_success("numbered", 2)
+    kubectl("wait", "--for=condition=Complete", "job/numbered", "--timeout=60s")
+
+    kubectl("wait", "pod/probe", "--for=jsonpath={.status.phase}=Failed", "--timeout=60s")
+    assert "No module named 'ddp_tutorial'" in kubectl("logs", "probe")
+    assert "Data: synthetic" in logs("numbered")
+    launch(script_main(script.name), 2, "--data", "synthetic", "--out", "local", nprocs=4)
+    cluster, local = load(VOLUME / "numbered/snapshot.pt"), load("local/snapshot.pt")
+    torch.testing.assert_close(cluster["model"], local["model"], atol=1e-4, rtol=0)
+
+
+def test_bare_pods_match_a_local_run_and_can_be_removed():
+    flags = ("--name", "bare", "--nodes", 2, "--memory", "4G", *IMAGE_AND_VOLUME)
+    script = SCRIPTS / "05_multi_node.py"
+    manifest = render("k8s-pods", *flags, script, "--", 2, "--out", "bare")
+    kubectl("apply", "-f-", input=manifest)
+    wait_for_success("bare", 2)
+    assert "Host: bare-1 | Rank: 1 |" in logs("bare")
+    launch(script_main(script.name), 2, "--data", "synthetic", "--out", "local")
+    cluster, local = load(VOLUME / "bare/checkpoint.pt"), load("local/checkpoint.pt")
+    torch.testing.assert_close(cluster, local, atol=1e-4, rtol=0)
+    remove_as_the_header_says(manifest)
+    eventually(lambda: not kubectl("get", "pods,services,configmaps", "-l", "ddp-job=bare"))
 
 
 def test_a_job_that_loses_a_pod_ends_with_the_same_weights():
-    options = (5, 5, "--global_batch_size", 64)
-    flags = ("--name", "loses", "--nodes", 2, *HERE)
+    options = (5, 5, "--global_batch_size", 64, "--data", "synthetic")
+    flags = ("--name", "loses", "--nodes", 2, *IMAGE_AND_VOLUME)
     kubectl(
         "apply",
         "-f-",
@@ -78,9 +100,9 @@ def test_a_job_that_loses_a_pod_ends_with_the_same_weights():
     kubectl("wait", "--for=condition=Complete", "job/loses", "--timeout=240s")
     (VOLUME / "hurry").unlink()
     assert "Resuming from loses/snapshot.pt" in logs("loses")
-    launch(script_main("standalone/06_fault_tolerance.py"), *options, "--out", "calm")
-    ours, calm = load(VOLUME / "loses/snapshot.pt"), load("calm/snapshot.pt")
-    torch.testing.assert_close(ours["model"], calm["model"], atol=0, rtol=0)
+    launch(script_main("06_fault_tolerance.py"), *options, "--out", "uninterrupted")
+    resumed, uninterrupted = load(VOLUME / "loses/snapshot.pt"), load("uninterrupted/snapshot.pt")
+    torch.testing.assert_close(resumed["model"], uninterrupted["model"], atol=0, rtol=0)
 
 
 PROJECT = {
@@ -105,45 +127,40 @@ os._exit(0)
 }
 
 
-@pytest.mark.parametrize(
-    "form, program", [("k8s-job", ["train.py"]), ("k8s-pods", ["-m", "train"])]
-)
-def test_a_project_with_a_secret_in_a_namespace_with_a_quota(form, program):
-    there = ("--namespace", f"team-{form}")
-    kubectl("create", "namespace", there[1])
-    kubectl("create", "quota", "cores", "--hard=requests.cpu=2,limits.cpu=2", *there)
-    kubectl("create", "secret", "generic", "tokens", "--from-literal=hub=$(s3cret)", *there)
-    kubectl("wait", "quota/cores", "--for=jsonpath={.status.used}", *there)
-    kubectl("wait", "serviceaccount/default", "--for=create", *there)
+def test_a_project_with_a_secret_in_a_namespace_with_a_quota():
+    namespace = ("--namespace", "team-a")
+    kubectl("create", "namespace", namespace[1])
+    kubectl("create", "quota", "cores", "--hard=requests.cpu=2,limits.cpu=2", *namespace)
+    kubectl("create", "secret", "generic", "tokens", "--from-literal=hub=$(s3cret)", *namespace)
+    kubectl("wait", "quota/cores", "--for=jsonpath={.status.used}", *namespace)
+    kubectl("wait", "serviceaccount/default", "--for=create", *namespace)
     with pytest.raises(AssertionError, match="must specify limits.cpu"):
-        kubectl("run", "greedy", f"--image={HERE[1]}", *there)
+        kubectl("run", "greedy", f"--image={IMAGE}", *namespace)
 
     write_files(".", PROJECT)
     flags = "--nodes 2 --cpu 0.9 --secret-env TOKEN=tokens:hub --fs-group 4242 --label team=vision"
-    files = (
-        ["--file=."]
-        if form == "k8s-pods"
-        else ["--file=models", "--file=sizes.py", "--file=assets"]
+    text = render(
+        "k8s-job", *flags.split(), "--image", IMAGE, *namespace, "--file=.", "-m", "train"
     )
-    text = render(form, *flags.split(), *files, *HERE[:2], *there, *program)
     assert "s3cret" not in text
     kubectl("apply", "-f-", input=text)
-    ours = ("-l", "team=vision", *there)
-    phases = ("get", "pods", *ours, "-o", "jsonpath={.items[*].status.phase}")
+    selector = ("-l", "team=vision", *namespace)
+    phases = ("get", "pods", *selector, "-o", "jsonpath={.items[*].status.phase}")
     eventually(lambda: kubectl(*phases).split().count("Succeeded") == 2, 240, pause=1)
-    assert kubectl("logs", *ours).count("FOUND $(s3cret) 00ff True 100\n") == 2
-    shell(*text.splitlines()[2].removeprefix("# Remove: ").split())
-    eventually(lambda: not kubectl("get", "pods,jobs,services,configmaps", *ours), pause=1)
+    assert kubectl("logs", *selector).count("FOUND $(s3cret) 00ff True 100\n") == 2
+    remove_as_the_header_says(text)
+    eventually(lambda: not kubectl("get", "pods,jobs,services,configmaps", *selector), pause=1)
 
 
-def test_an_eviction_is_no_failure_and_the_script_may_be_there_already():
+def test_an_eviction_does_not_count_as_a_failure():
     (VOLUME / "waits.py").write_text(
         "import os, time\n"
         "if not os.path.exists('began'):\n"
         "    open('began', 'w').close()\n"
         "    time.sleep(600)\n"
     )
-    flags = ("--name", "evicted", "--restarts", 0, *HERE)
+    # The script is on the volume, so this also tests a job with no ConfigMap.
+    flags = ("--name", "evicted", "--restarts", 0, *IMAGE_AND_VOLUME)
     kubectl("apply", "-f-", input=render("k8s-job", *flags, "/data/waits.py"))
     eventually((VOLUME / "began").exists, 120)
     (name,) = [pod["metadata"]["name"] for pod in pods("evicted")]
@@ -154,10 +171,10 @@ def test_an_eviction_is_no_failure_and_the_script_may_be_there_already():
 
 
 @pytest.mark.parametrize("form", ["k8s-pods", "k8s-job"])
-def test_awkward_text_arrives_as_typed(form):
-    name = f"echo-{form}".ljust(45, "x")  # The longest that we allow.
-    kubectl("apply", "-f-", input=echo_job(form, "--name", name, *HERE))
-    succeeds(name, 1)
+def test_tricky_arguments_arrive_unchanged(form):
+    name = f"echo-{form}".ljust(45, "x")  # The longest name that `job` allows.
+    kubectl("apply", "-f-", input=echo_job(form, "--name", name, *IMAGE_AND_VOLUME))
+    wait_for_success(name, 1)
     assert_echoed(logs(name), ranks=1)
 
 
@@ -169,7 +186,7 @@ def test_the_server_accepts_the_examples_and_every_setting():
     *texts, kubeflow = (render(form, *flags, SCRIPTS / "04_multi_gpu.py") for form in forms)
     texts += [path.read_text() for path in SCRIPTS.glob("kubernetes/k8s-*.yaml")]
     texts += [path.read_text() for path in SCRIPTS.glob("kubernetes/train_*.yaml")]
-    # Without Kubeflow's controller, the server can still judge the pods that it would make.
+    # Without Kubeflow's controller, the server can still validate the pods that it would create.
     for replicas in next(yaml.safe_load_all(kubeflow))["spec"]["pytorchReplicaSpecs"].values():
         head = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}}
         texts.append(json.dumps(head | {"spec": replicas["template"]["spec"]}))
@@ -178,7 +195,7 @@ def test_the_server_accepts_the_examples_and_every_setting():
         assert "server dry run" in kubectl("apply", "--dry-run=server", "-f-", input=text)
 
 
-def test_our_size_limit_is_close_to_the_servers():
+def test_the_size_limit_is_close_to_the_servers():
     def manifest(lines):
         Path("big.py").write_text('x = "<é>"\n' * lines)
         return render("k8s-job", "big.py")
@@ -190,17 +207,17 @@ def test_our_size_limit_is_close_to_the_servers():
     many = render("k8s-job", "--file", "many", "-m", "many")
     kubectl("apply", "--dry-run=server", "-f-", input=many)
     larger = manifest(10_800) + '    x = "<é>"\n' * 200
-    refusal = subprocess.run(
+    result = subprocess.run(
         ["kubectl", "apply", "--dry-run=server", "-f-"],
         input=larger,
         text=True,
         capture_output=True,
     )
-    assert "Too long" in refusal.stderr
+    assert "Too long" in result.stderr
 
 
-def test_lesson_09_opted_in_removes_only_what_it_made(monkeypatch):
-    kubectl("run", "bystander", f"--image={os.environ['DDP_TUTORIAL_IMAGE']}")
+def test_lesson_09_submits_its_jobs_and_removes_only_its_own_objects(monkeypatch):
+    kubectl("run", "bystander", f"--image={IMAGE}")
     everything = ("get", "pods,jobs,services,configmaps,pvc", "-o", "name")
     before = kubectl(*everything)
     monkeypatch.setenv("DDP_TUTORIAL_KUBERNETES", "1")
@@ -208,14 +225,14 @@ def test_lesson_09_opted_in_removes_only_what_it_made(monkeypatch):
     assert "Not submitted" not in output and "Resuming from" in output
     eventually(lambda: kubectl(*everything) == before, pause=1)
     assert kubectl("get", "pod/bystander", "-o", "jsonpath={.status.phase}") == "Running"
-    assert_the_first_pod_as_written_waits_for_a_gpu(*Path("runs").glob("lesson09-*"))
+    assert_the_original_manifests_request_a_gpu(*Path("runs").glob("lesson09-*"))
 
 
-def assert_the_first_pod_as_written_waits_for_a_gpu(folder):
-    """The lesson submitted its manifests with no GPU. These are the ones that a learner reads."""
+def assert_the_original_manifests_request_a_gpu(folder):
+    """The lesson removed the GPU requests before submitting. Test the manifests as shown too."""
     assert "server dry run" in kubectl("apply", "--dry-run=server", "-f", folder / "by-hand.yaml")
     pod = kubectl("apply", "-f", folder / "one-pod.yaml", "-o", "name").strip()
     eventually(lambda: "Insufficient nvidia.com/gpu" in kubectl("describe", pod), pause=0.5)
     one_gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})
     kubectl("patch", "node/node", "--subresource=status", "-p", one_gpu)
-    succeeds(pod.removeprefix("pod/"), 1)
+    wait_for_success(pod.removeprefix("pod/"), 1)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def log(job):
     return "".join(path.read_text() for path in Path().glob(f"*-{job}.*"))
 
 
-def ends_as(state, job):
+def wait_for_state(state, job):
     eventually(lambda: field(job, "JobState") in ("COMPLETED", "FAILED", "TIMEOUT"), 240, 0.5)
     assert field(job, "JobState") == state, log(job)
 
@@ -53,29 +54,29 @@ def test_two_jobs_at_once_match_a_local_run():
     eventually(lambda: all(field(job, "JobState") == "RUNNING" for job in jobs))
     launch(script_main(script.name), 2, "--out", "local", nprocs=4)
     for job, out in zip(jobs, "ab"):
-        ends_as("COMPLETED", job)
+        wait_for_state("COMPLETED", job)
         assert sorted(re.findall(r"Host: (\w+)", log(job))) == ["node1"] * 2 + ["node2"] * 2
-        ours, local = load(f"{out}/checkpoint.pt"), load("local/checkpoint.pt")
-        torch.testing.assert_close(ours, local, atol=1e-4, rtol=0)
+        cluster, local = load(f"{out}/checkpoint.pt"), load("local/checkpoint.pt")
+        torch.testing.assert_close(cluster, local, atol=1e-4, rtol=0)
 
 
 def test_a_failing_rank_fails_the_job():
     Path("fail.py").write_text("import os, time\ntime.sleep(9999 / (3 - int(os.environ['RANK'])))")
     for requeue in ("no", "yes"):
         job = submit(render("slurm", *TWO_BY_TWO, "--requeue", requeue, "fail.py"))
-        ends_as("FAILED", job)
+        wait_for_state("FAILED", job)
         assert "ZeroDivisionError" in log(job) and field(job, "Restarts") == "0"
 
 
-def test_awkward_text_and_resources_arrive_as_typed():
+def test_tricky_arguments_and_resources_arrive_unchanged():
     resources = ("--gpus-per-node", 2, "--memory", "16Gi", "--time", "1:30:00", "--cpu", 3)
     job = submit(echo_job("slurm", "--nodes", 2, "--partition", "debug", *resources))
-    ends_as("COMPLETED", job)
+    wait_for_state("COMPLETED", job)
     assert_echoed(log(job), ranks=4)
-    asked = [
+    requested = [
         field(job, name) for name in ("MinMemoryNode", "TimeLimit", "CPUs/Task", "TresPerNode")
     ]
-    assert asked == ["16G", "01:30:00", "3", "gres:gpu:2"]
+    assert requested == ["16G", "01:30:00", "3", "gres:gpu:2"]
 
 
 def test_the_time_limit_saves_requeues_and_resumes():
@@ -87,20 +88,20 @@ def test_the_time_limit_saves_requeues_and_resumes():
     )
     out = Path("runs/06_fault_tolerance")
     eventually(lambda: (out / "log.jsonl").exists() and (out / "log.jsonl").read_text(), 120)
-    shell("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # Slurm's own warning is now due.
+    shell("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # Slurm now sends its signal.
     eventually(lambda: field(job, "JobState") == "PENDING", 180, 0.5)
     stopped_at = load(out / "snapshot.pt")["step"]
     Path("hurry").touch()
     # Slurm holds a requeued job back for some seconds. Do not hurry it with StartTime=now: a node
-    # refuses a job that returns within the second in which it was ended, and the job fails.
-    shell("scontrol", "update", f"JobId={job}", "TimeLimit=4")  # No second warning.
-    ends_as("COMPLETED", job)
+    # rejects a job that returns within the second in which it was ended, and the job fails.
+    shell("scontrol", "update", f"JobId={job}", "TimeLimit=4")  # Avoid a second signal.
+    wait_for_state("COMPLETED", job)
     assert f"Stopped by a signal after step {stopped_at}" in log(job)
     assert f"snapshot.pt after step {stopped_at}" in log(job) and field(job, "Restarts") == "1"
-    launch(script_main("standalone/06_fault_tolerance.py"), *options, "--out", "calm")
-    ours, calm = load(out / "snapshot.pt"), load("calm/snapshot.pt")
-    torch.testing.assert_close(ours["model"], calm["model"], atol=0, rtol=0)
-    assert ours["log"] == calm["log"]
+    launch(script_main("06_fault_tolerance.py"), *options, "--out", "uninterrupted")
+    cluster, uninterrupted = load(out / "snapshot.pt"), load("uninterrupted/snapshot.pt")
+    torch.testing.assert_close(cluster["model"], uninterrupted["model"], atol=0, rtol=0)
+    assert cluster["log"] == uninterrupted["log"]
 
 
 def resumable_job(after_step, *flags):
@@ -108,7 +109,7 @@ def resumable_job(after_step, *flags):
     return render("slurm", "--nodes", 2, *flags, script, "--", *RESUMABLE, "--out", "broken")
 
 
-def assert_resumed_to_the_unbroken_result(job, epoch, step):
+def assert_matches_an_uninterrupted_run(job, epoch, step):
     assert f"snapshot.pt at epoch {epoch}, step {step}" in log(job)
     assert set(re.findall(r"Rank \d of 2 on (\w+)", log(job))) == {"node1", "node2"}
     script = edited("train_resumable.py", AWKWARD_MODEL, AWKWARD_DATA, path="unbroken.py")
@@ -116,35 +117,35 @@ def assert_resumed_to_the_unbroken_result(job, epoch, step):
     assert_same_model("broken", "unbroken")
 
 
-def test_the_template_is_warned_in_mid_epoch_requeued_and_ends_the_same():
-    # From early in the second epoch, it crawls: the rest of that epoch outlasts the time limit.
+def test_the_template_is_requeued_mid_epoch_and_ends_with_the_same_weights():
+    # Slow down early in the second epoch, so that the time limit falls within that epoch.
     now = f"step > {STEPS + 2} and not os.path.exists('hurry')"
     job = submit(resumable_job(f"if {now}: Path('slow').touch(); time.sleep(1)", "--time", 4))
     eventually(Path("slow").exists, 120)
-    shell("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # Slurm's own warning is now due.
+    shell("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # Slurm now sends its signal.
     eventually(lambda: field(job, "JobState") == "PENDING", 180, 0.5)
     Path("hurry").touch()
     epoch, step, _ = load("broken/snapshot.pt")["progress"]
     assert epoch == 1 and 0 < step < STEPS and not Path("broken/model.pt").exists()
     assert "Stopped by a signal, and saved" in log(job)
-    shell("scontrol", "update", f"JobId={job}", "TimeLimit=4")  # No second warning.
-    ends_as("COMPLETED", job)
+    shell("scontrol", "update", f"JobId={job}", "TimeLimit=4")  # Avoid a second signal.
+    wait_for_state("COMPLETED", job)
     assert field(job, "Restarts") == "1" and f"Epoch 1 | Steps: {STEPS} |" in log(job)
-    assert_resumed_to_the_unbroken_result(job, epoch, step)
+    assert_matches_an_uninterrupted_run(job, epoch, step)
 
 
-def test_the_template_loses_a_rank_is_submitted_again_and_ends_the_same():
-    now = f"(rank, step) == (1, {STEPS + 40}) and not os.path.exists('spare it')"
+def test_the_template_is_resubmitted_after_a_crash_and_ends_with_the_same_weights():
+    now = f"(rank, step) == (1, {STEPS + 40}) and not os.path.exists('no crash')"
     text = resumable_job(f"if {now}: os.kill(os.getpid(), signal.SIGKILL)")
-    ends_as("FAILED", first := submit(text))
+    wait_for_state("FAILED", first := submit(text))
     assert load("broken/snapshot.pt")["progress"][:2] == (1, 25), log(first)
     assert field(first, "Restarts") == "0" and not Path("broken/model.pt").exists()
-    Path("spare it").touch()
-    ends_as("COMPLETED", second := submit(text))
-    assert_resumed_to_the_unbroken_result(second, 1, 25)
+    Path("no crash").touch()
+    wait_for_state("COMPLETED", second := submit(text))
+    assert_matches_an_uninterrupted_run(second, 1, 25)
 
 
-def test_a_sites_options_take_effect():
+def test_site_options_take_effect():
     reservation = "ReservationName=class Users=root Nodes=ALL StartTime=now Duration=10"
     shell("scontrol", "create", "reservation", *reservation.split(), "Flags=IGNORE_JOBS")
     write_files(".", {"project/train.py": "import os\nprint(os.environ['FROM_SETUP'])"})
@@ -154,11 +155,11 @@ def test_a_sites_options_take_effect():
     flags += ["--setup", f"export FROM_SETUP=arrived PATH={os.environ['PATH']}"]
     flags += ["--setup", "#SBATCH --time=7"]
     try:
-        ends_as("COMPLETED", job := submit(render("slurm", "--gpu-type=a100", *flags)))
+        wait_for_state("COMPLETED", job := submit(render("slurm", "--gpu-type=a100", *flags)))
         with pytest.raises(AssertionError, match="configuration is not available"):
             submit(render("slurm", "--gpu-type=h100", *flags))
-        asked = [field(job, name) for name in ("Reservation", "TresPerNode", "TimeLimit")]
-        assert asked == ["class", "gres:gpu:a100:1", "00:07:00"]
+        requested = [field(job, name) for name in ("Reservation", "TresPerNode", "TimeLimit")]
+        assert requested == ["class", "gres:gpu:a100:1", "00:07:00"]
         assert f"Comment={comment}" in shell("scontrol", "show", "job", job)
     finally:
         eventually(lambda: not shell("squeue", "--noheader", "--reservation=class"))
@@ -186,8 +187,8 @@ def test_a_preempted_job_saves_and_is_requeued():
     Path("saves.py").write_text(SAVES_WHEN_SIGNALLED)
     job = submit(render("slurm", "--partition", "spare", "--cpu", 16, "saves.py"))
     eventually(Path("ready0").exists, 120)
-    ends_as("COMPLETED", submit("#!/bin/sh\n#SBATCH --nodes=2\ntrue"))
-    ends_as("COMPLETED", job)
+    wait_for_state("COMPLETED", submit("#!/bin/sh\n#SBATCH --nodes=2\ntrue"))
+    wait_for_state("COMPLETED", job)
     assert Path("saved0").read_text() == "SIGTERM" and field(job, "Restarts") == "1"
 
 
@@ -204,11 +205,11 @@ def test_torchrun_restarts_a_plain_script_on_two_nodes():
         "os._exit(0)\n"
     )
     job = submit(render("slurm", "--nodes", 2, "--torchrun=--max-restarts=3", "plain.py"))
-    ends_as("COMPLETED", job)
+    wait_for_state("COMPLETED", job)
     assert Path("failed").exists() and log(job).count("finished") == 2
 
 
-def test_in_apptainer_text_and_the_warning_arrive(monkeypatch):
+def test_arguments_signals_and_the_helper_reach_an_apptainer_container(monkeypatch, cli):
     monkeypatch.setenv("APPTAINER_USERNS", "1")  # As it runs for a user who is not root.
     for kind in ("CACHEDIR", "CONFIGDIR"):
         monkeypatch.setenv(f"APPTAINER_{kind}", str(Path("apptainer").absolute()))
@@ -216,30 +217,38 @@ def test_in_apptainer_text_and_the_warning_arrive(monkeypatch):
     shell("buildah", "push", "localhost/base", "docker-archive:base.tar")
     shell("apptainer", "build", "--sandbox", "an image", "docker-archive:base.tar")
     write_files("an image", {"opt/saves.py": SAVES_WHEN_SIGNALLED})
-    monkeypatch.setenv("APPTAINER_BIND", ",".join(f"{folder}:{folder}:ro" for folder in folders))
+    image_mounts = ",".join(f"{folder}:{folder}:ro" for folder in folders)
+    monkeypatch.setenv("APPTAINER_BIND", image_mounts)
     flags = ("--nodes", 2, "--container", "an image")
     echoing = submit(echo_job("slurm", *flags))
     job = submit(render("slurm", *flags, "--requeue", "yes", "/opt/saves.py"))
-    ends_as("COMPLETED", echoing)
+    wait_for_state("COMPLETED", echoing)
     assert_echoed(log(echoing), ranks=2)
     eventually(lambda: len(list(Path().glob("ready?"))) == 2, 120)
-    shell("scancel", "--batch", "--signal=USR1", job)  # As Slurm warns it.
-    ends_as("COMPLETED", job)
+    shell("scancel", "--batch", "--signal=USR1", job)  # As Slurm does before the time limit.
+    wait_for_state("COMPLETED", job)
     assert [Path(f"saved{rank}").read_text() for rank in (0, 1)] == ["SIGUSR1"] * 2
     assert field(job, "Restarts") == "1"
 
+    # The image lacks ddp_tutorial. Follow the advice that `job` prints for a numbered script.
+    script = shutil.copy(SCRIPTS / "05_multi_node.py", ".")
+    advice = cli("job", "slurm", "--container", "an image", script)[2].partition("with: ")[2]
+    advice = advice.replace("APPTAINER_BIND=", f"APPTAINER_BIND={image_mounts},")
+    job = submit(render("slurm", "--container", "an image", *shlex.split(advice), script, "--", 1))
+    wait_for_state("COMPLETED", job)
+    assert accuracy(log(job)) > 0.5
 
-@pytest.mark.parametrize(
-    "text", [gpu_solution(), STATIC_JOB_FILE, TASK_JOB_FILE], ids=["solution", "static", "tasks"]
-)
-def test_hand_written_files_that_the_judge_passes_really_train(text):
+
+@pytest.mark.parametrize("text", [STATIC_JOB_FILE, TASK_JOB_FILE], ids=["static", "tasks"])
+def test_hand_written_files_that_the_grader_accepts_really_train(text):
+    """The test of lesson 08, below, submits the published solution."""
     shutil.copy(SCRIPTS / "templates/train_ddp.py", ".")
-    ends_as("COMPLETED", job := submit(text))
-    places = re.findall(r"Rank (\d) of 4 on (\w+)", log(job))
-    assert sorted(places) == [("0", "node1"), ("1", "node1"), ("2", "node2"), ("3", "node2")]
+    wait_for_state("COMPLETED", job := submit(text))
+    locations = re.findall(r"Rank (\d) of 4 on (\w+)", log(job))
+    assert sorted(locations) == [("0", "node1"), ("1", "node1"), ("2", "node2"), ("3", "node2")]
     assert accuracy(log(job)) > 0.5 and "Epoch 2" in log(job)
-    asked = [field(job, name) for name in ("TresPerNode", "NumCPUs", "TimeLimit")]
-    assert asked == ["gres:gpu:2", "16", "00:20:00"]
+    requested = [field(job, name) for name in ("TresPerNode", "NumCPUs", "TimeLimit")]
+    assert requested == ["gres:gpu:2", "16", "00:20:00"]
 
 
 @pytest.mark.parametrize(
@@ -253,9 +262,9 @@ def test_hand_written_files_that_the_judge_passes_really_train(text):
         "-N2 --ntasks-per-gpu=1 --gres=gpu:2",
     ],
 )
-def test_the_judge_lays_out_a_job_as_slurm_does(options):
+def test_the_mock_slurm_allocates_tasks_as_real_slurm_does(options):
     report = "srun bash -c 'echo task $SLURM_NODEID $SLURM_GPUS_ON_NODE $SLURM_CPUS_ON_NODE'"
-    ends_as("COMPLETED", job := submit(f"#!/bin/bash\n#SBATCH {options}\n{report}"))
+    wait_for_state("COMPLETED", job := submit(f"#!/bin/bash\n#SBATCH {options}\n{report}"))
     found = re.findall(r"task (\d) (\d) (\d+)", log(job))
     nodes, gpus, cores = (list(map(int, column)) for column in zip(*found))
     tasks = [nodes.count(node) for node in range(max(nodes) + 1)]
@@ -263,7 +272,7 @@ def test_the_judge_lays_out_a_job_as_slurm_does(options):
     assert mock_slurm.allocate(request) == mock_slurm.Allocation(tasks, min(gpus), min(cores))
 
 
-def test_lesson_08_opted_in(monkeypatch):
+def test_lesson_08_submits_its_jobs_and_cancels_no_others(monkeypatch):
     bystander = submit("#!/bin/sh\nsleep 999")
     monkeypatch.setenv("DDP_TUTORIAL_SLURM", "1")
     output = execute_lesson("08_slurm.ipynb", gpu_job_file=gpu_solution())

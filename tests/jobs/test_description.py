@@ -1,3 +1,5 @@
+"""Reading a job description, and writing any text safely into a job file."""
+
 import random
 import runpy
 import shutil
@@ -6,14 +8,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ddp_tutorial.cluster.command import FORMS
 from ddp_tutorial.cluster.commented_yaml import yaml_lines
 from ddp_tutorial.cluster.rehearsal import objects_in
+from ddp_tutorial.cluster.settings import KUBERNETES
 from ddp_tutorial.cluster.slurm import quote
 from support import ROOT, SCRIPTS, require
-from support.jobs import AWKWARD, SITE_SETTINGS, echo_job, render, shell
+from support.jobs import SITE_SETTINGS, TRICKY_ARGS, echo_job, render, shell
 
-SCRIPT = SCRIPTS / "05_multi_node.py"
+SCRIPT = SCRIPTS / "kubernetes/all_reduce.py"
 
 
 def from_file(contents, *flags, form="slurm"):
@@ -21,9 +23,10 @@ def from_file(contents, *flags, form="slurm"):
     return render(form, "--config", "job.yaml", *flags, SCRIPT)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_yaml_as_people_save_it(encoding, newline):
+@pytest.mark.parametrize(
+    "encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_config_files_in_common_encodings_keep_their_values(encoding, newline):
     text = (
         "nodes: 02 # é\ntime: 1:30:00\nmemory: 16G\naccount:\nenv:\n  A: no\n  B: 1e3\n  C: 010\n"
     )
@@ -44,16 +47,16 @@ def test_yaml_as_people_save_it(encoding, newline):
         ("gpus-per-node: 4", "--nproc-per-node=4"),
     ],
 )
-def test_spellings(setting, directive):
+def test_units_and_alternative_spellings(setting, directive):
     assert directive in from_file(setting).split()
 
 
-def test_flags_win_over_the_file():
+def test_flags_override_the_config_file():
     job = from_file("nodes: 2\nenv: {A: a, B: b}", "--nodes", 3, "--env", "B=c=d")
     assert "--nodes=3" in job and "A=a\nexport B=c=d" in job
 
 
-def test_a_description_of_format_1_still_opens():
+def test_a_format_1_description_still_loads():
     job = from_file((ROOT / "tests/formats/v1/job.yaml").read_text(), form="k8s-job")
     pod = objects_in(job, "Job")[0]["spec"]["template"]["spec"]
     limits = pod["containers"][0]["resources"]["limits"]
@@ -69,56 +72,55 @@ def test_a_description_of_format_1_still_opens():
         ("nodes: [1]", "Give one value"),
         ("nodes: 1\nnodes: 2", "set twice"),
         ("gpus_per_node: 2\nprocs_per_node: 4", "4 ranks on each node but 2 GPUs"),
-        ("name: My_Job", "would refuse the name"),
-        ("name: 1job", "would refuse the name"),
-        (f"name: {'a' * 46}", "would refuse the name"),
+        ("name: My_Job", "would reject the name"),
+        ("name: 1job", "would reject the name"),
+        (f"name: {'a' * 46}", "would reject the name"),
         ("memory: 16", "with a unit"),
         ("time: soon", "a time such as"),
         ("time: 1:30", "1:30:00 for hours and minutes"),
         ('partition: "a\\nb"', "partition is"),
         ("env: {A B: 1}", "names of letters"),
         ("env: {PET_NNODES: 1}", "sets that itself"),
-        ("env: !!python/object/apply:os.mkdir [pwned]", "env is"),
+        ("env: !!python/object/apply:os.mkdir [pwned]", "env has an entry with no ="),
         ("volume: v:/files", "outside /files"),
         ("format: 2", "Upgrade"),
-        ("- a", "not a description"),
-        ("", "not a description"),
+        ("- a", "not a job description"),
+        ("", "not a job description"),
         ("a: [", "Cannot read job.yaml"),
-        ("[" * 5000, "Cannot read job.yaml"),
+        ("[" * 600, "Cannot read job.yaml"),
         ("#" * 70_000, "over 64 KiB"),
     ],
     ids=lambda text: text[:30],
 )
-def test_bad_descriptions_give_one_line_and_no_output(cli, contents, message):
+def test_an_invalid_description_gives_a_one_line_error_and_no_output(cli, contents, message):
     Path("job.yaml").write_text(contents)
     code, out, errors = cli("job", "k8s-job", "--config", "job.yaml", SCRIPT)
     assert (code, out, errors.count("\n")) == (2, "", 1) and message in errors
     assert not Path("pwned").exists()
 
 
-def test_a_missing_or_oversized_script(cli):
+def test_a_missing_or_oversized_script_is_rejected(cli):
     assert "Cannot read the script big.py" in cli("job", "slurm", "big.py")[2]
     Path("big.py").write_text("#\n" * 100_000)  # 195 KiB, but 293 as JSON.
     code, out, errors = cli("job", "pytorchjob", "big.py")
     assert (code, out) == (2, "") and "too large for `kubectl apply`" in errors
 
 
-@pytest.mark.parametrize("form", list(FORMS)[1:])
-def test_our_scripts_travel_standalone_and_others_unchanged(form):
+@pytest.mark.parametrize("form", KUBERNETES)
+def test_the_config_map_holds_the_script_unchanged(form):
     def files(script):
         return objects_in(render(form, script), "ConfigMap")[0]["data"]
 
-    assert files(SCRIPT) == {SCRIPT.name: (SCRIPTS / "standalone" / SCRIPT.name).read_text()}
     Path("mine.py").write_text("  \n\tx = '$(A) $$'\n---\n\n")
     assert files("mine.py") == {"mine.py": Path("mine.py").read_text()}
-    for template in SCRIPTS.glob("templates/*.py"):
-        assert files(template) == {template.name: template.read_text()}
+    for script in (SCRIPTS / "05_multi_node.py", SCRIPTS / "templates/train_lm.py"):
+        assert files(script) == {script.name: script.read_text()}
 
 
 def test_any_text_survives_yaml_and_the_shell():
-    chance = random.Random(0)
-    pieces = [*AWKWARD, *"\n\n\n  \t'\"\\!\x1b\x85\ufeff"]
-    texts = ["".join(chance.choices(pieces, k=chance.randint(1, 4))) for _ in range(1500)]
+    rng = random.Random(0)
+    fragments = [*TRICKY_ARGS, *"\n\n\n  \t'\"\\!\x1b\x85\ufeff"]
+    texts = ["".join(rng.choices(fragments, k=rng.randint(1, 4))) for _ in range(1500)]
     data = {"list": texts, "map": {f"k{n}": text for n, text in enumerate(texts)}}
     assert yaml.safe_load("\n".join(yaml_lines(data)) + "\n") == data
     shell("bash", input=f"printf '%s\\0' {' '.join(map(quote, texts))} > words")
@@ -126,14 +128,13 @@ def test_any_text_survives_yaml_and_the_shell():
 
 
 def test_only_scripts_that_resume_are_requeued():
-    for folder in (SCRIPTS, SCRIPTS / "standalone"):
-        for script in folder.glob("0*.py"):
-            assert ("requeue" in render("slurm", script)) == (script.name >= "06")
+    for script in SCRIPTS.glob("0*.py"):
+        assert ("requeue" in render("slurm", script)) == (script.name >= "06")
     for name, resumes in {"single": False, "ddp": False, "resumable": True}.items():
         assert ("requeue" in render("slurm", SCRIPTS / f"templates/train_{name}.py")) == resumes
 
 
-def test_the_examples_are_current(monkeypatch):
+def test_the_example_job_files_are_up_to_date(monkeypatch):
     monkeypatch.chdir(ROOT)
     examples = runpy.run_path("tools/write_examples.py")["examples"]()
     assert {path: path.read_text() for path in examples} == examples

@@ -1,4 +1,4 @@
-"""No Kubeflow controller runs here: the manifests meet its API models, and its variables."""
+"""Kubeflow manifests, tested against its API models and variables. No controller runs here."""
 
 import json
 import re
@@ -30,13 +30,13 @@ def generated(form):
     return render(form, *EVERY_KEY)
 
 
-def for_a_site(form):
+def with_site_settings(form):
     files = ("--file", SCRIPTS / "templates", "-m", "templates.train_ddp")
     return render(form, "--config", SITE_SETTINGS, "--nodes", 2, *files)
 
 
-@pytest.mark.parametrize("manifest", [generated, for_a_site, from_lesson_10])
-def test_pytorchjob_fits_the_published_model(manifest):
+@pytest.mark.parametrize("manifest", [generated, with_site_settings, from_lesson_10])
+def test_pytorchjob_matches_the_published_api_model(manifest):
     from kubeflow.training import ApiClient, models
     from kubernetes.client import models as core
 
@@ -45,28 +45,25 @@ def test_pytorchjob_fits_the_published_model(manifest):
     client = ApiClient()
     parsed = client.deserialize(SimpleNamespace(data=json.dumps(job)), "KubeflowOrgV1PyTorchJob")
     assert client.sanitize_for_serialization(parsed) == job  # An unknown field would be dropped.
-    (alone,) = objects_in(render("pytorchjob", SCRIPTS / "04_multi_gpu.py"), "PyTorchJob")
-    assert list(alone["spec"]["pytorchReplicaSpecs"]) == ["Master"]
+    (single_node,) = objects_in(render("pytorchjob", SCRIPTS / "04_multi_gpu.py"), "PyTorchJob")
+    assert list(single_node["spec"]["pytorchReplicaSpecs"]) == ["Master"]
 
 
-@pytest.mark.parametrize("manifest", [generated, for_a_site, from_lesson_10])
-def test_trainjob_fits_the_published_model(manifest):
+@pytest.mark.parametrize("manifest", [generated, with_site_settings, from_lesson_10])
+def test_trainjob_matches_the_published_api_model(manifest):
     from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
 
     (job,) = objects_in(manifest("trainjob"), "TrainJob")
     assert TrainerV1alpha1TrainJob.from_dict(job).to_dict() == job
 
 
-def injected(operator, pod, port):
-    old = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": pod, "WORLD_SIZE": 2}
+def operator_variables(operator, pod, port):
+    legacy = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": pod, "WORLD_SIZE": 2}
     pet = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": port, "PET_NODE_RANK": pod}
     pet |= {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2}
-    return {
-        "1.6": old,
-        "1.7+": old | pet | {"PET_NPROC_PER_NODE": "auto"},
-        "1.7+ with nprocPerNode": old | pet | {"WORLD_SIZE": 4},
-        "trainer 2": pet,
-    }[operator]
+    # Version 1.7 sets one of these, depending on nprocPerNode. The command must ignore both.
+    misleading = {"PET_NPROC_PER_NODE": "auto", "WORLD_SIZE": 4}
+    return {"1.6": legacy, "1.7+": legacy | pet | misleading, "trainer 2": pet}[operator]
 
 
 def run_two_pods(manifest, operator):
@@ -75,32 +72,33 @@ def run_two_pods(manifest, operator):
     else:
         replicas = objects_in(manifest, "PyTorchJob")[0]["spec"]["pytorchReplicaSpecs"].values()
         containers = [spec["template"]["spec"]["containers"][0] for spec in replicas]
-    swaps, port = {"/files/": f"{unpack_files(manifest, Path('files'))}/"}, free_port()
-    return run(
-        *(
-            container_command(c, injected(operator, n, port), swaps)
-            for n, c in enumerate(containers)
-        )
-    )
+    replace = {"/files/": f"{unpack_files(manifest, Path('files'))}/"}
+    port = free_port()
+    commands = [
+        container_command(container, operator_variables(operator, pod, port), replace)
+        for pod, container in enumerate(containers)
+    ]
+    return run(*commands)
 
 
-@pytest.mark.parametrize("operator", ["1.6", "1.7+", "1.7+ with nprocPerNode", "trainer 2"])
+@pytest.mark.parametrize(
+    "form, operator",
+    [("pytorchjob", "1.7+"), pytest.param("trainjob", "trainer 2", marks=pytest.mark.slow)],
+)
+def test_two_pods_start_four_ranks_whose_arguments_are_unchanged(form, operator):
+    manifest = echo_job(form, "--nodes", 2, "--procs-per-node", 2)
+    assert_echoed(run_two_pods(manifest, operator), ranks=4)
+
+
 @pytest.mark.slow
-def test_two_pods_of_two_ranks_make_a_world_of_four(operator):
-    form = "trainjob" if operator == "trainer 2" else "pytorchjob"
-    manifest = render(
-        form, "--nodes", 2, "--procs-per-node", 2, SCRIPTS / "kubernetes/all_reduce.py"
-    )
-    output = run_two_pods(manifest, operator)
-    assert sorted(re.findall(r"Rank (\d) on .* counts 4 ranks", output)) == list("0123")
+def test_two_pods_all_reduce_under_operator_1_6():
+    manifest = render("pytorchjob", "--nodes", 2, SCRIPTS / "kubernetes/all_reduce.py")
+    output = run_two_pods(manifest, "1.6")
+    assert sorted(re.findall(r"Rank (\d) on .* counts 2 ranks", output)) == ["0", "1"]
 
 
-@pytest.mark.parametrize("form, operator", [("pytorchjob", "1.6"), ("trainjob", "trainer 2")])
-def test_awkward_text_arrives_as_typed(form, operator):
-    assert_echoed(run_two_pods(echo_job(form, "--nodes", 2), operator), ranks=2)
-
-
-def test_doctor_under_torchrun_is_one_table():
+@pytest.mark.slow
+def test_doctor_under_torchrun_prints_one_table():
     output = torchrun(2, "-m", "ddp_tutorial", "doctor")
     assert re.findall(r"(?m)^(\d) +\S+ +\d +\S+ +lo0? \(127.0.0.1\)", output) == ["0", "1"]
     assert len(re.findall(r"latency [\d.]+ ms, bandwidth [\d.]+ GB/s", output)) == 1

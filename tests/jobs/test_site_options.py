@@ -1,4 +1,4 @@
-"""What a site asks of a job: options handed on, namespaces, secrets, and flags with no effect."""
+"""Site-specific settings: pass-through options, namespaces, secrets, and flags with no effect."""
 
 import os
 import re
@@ -10,26 +10,32 @@ import yaml
 from ddp_tutorial.cluster.command import FORMS
 from ddp_tutorial.cluster.rehearsal import containers_in, objects_in, parts_with
 from ddp_tutorial.cluster.settings import KUBERNETES, SETTINGS
-from support import ROOT, SCRIPTS
+from support import ROOT
 from support.jobs import SITE_SETTINGS, render, shell
 
-SCRIPT = SCRIPTS / "templates/train_resumable.py"
-STAND_INS = """
+SCRIPT = "train_resumable.py"
+MOCK_SLURM = """
 scontrol() { echo head; }
 srun() { printf '%s\\0' "$@" >words; env -0 >variables; }
 SLURM_JOB_ID=1 SLURM_CPUS_PER_TASK=1
 """
 
 
+@pytest.fixture(autouse=True)
+def script(own_folder):
+    """A script that counts as resumable. A real one would take longer to parse than to test."""
+    Path(SCRIPT).write_text("from signal import SIGUSR1\n")
+
+
 def directives(text):
-    """What sbatch reads: it stops at the first command."""
+    """The directives that sbatch would read. It stops at the first command."""
     head = re.match(r"(#.*\n)*", text)[0]
     assert head.count("#SBATCH") == text.count("#SBATCH")
     return re.findall(r"(?m)^#SBATCH (.*)", head)
 
 
-def given_to_srun(text):
-    shell("bash", input=STAND_INS + text)
+def srun_arguments_and_env(text):
+    shell("bash", input=MOCK_SLURM + text)
     variables = dict(
         entry.split("=", 1) for entry in Path("variables").read_text().split("\0")[:-1]
     )
@@ -49,7 +55,7 @@ def given_to_srun(text):
         ("--comment='a --b'", '--comment="a --b"'),
     ],
 )
-def test_an_option_for_sbatch_as_guides_print_it(typed, written):
+def test_sbatch_options_are_accepted_as_cluster_guides_print_them(typed, written):
     assert directives(render("slurm", f"--sbatch={typed}", SCRIPT))[-1] == written
     assert directives(render("slurm", "--sbatch", typed, SCRIPT))[-1] == written
 
@@ -61,17 +67,17 @@ def test_sbatch_lines_in_setup_move_to_where_sbatch_reads_them():
     assert "\nmodule load cuda\nmodule list\n" in text
 
 
-def test_the_last_option_of_a_name_wins_and_flags_add_to_the_sites_file():
+def test_flags_extend_the_config_file_and_the_last_value_of_an_option_wins():
     Path("site.yaml").write_text("sbatch: [--qos=low, --reservation=class, -o logs/%j.out]")
-    asked = directives(render("slurm", "--config", "site.yaml", "--sbatch=-q high", SCRIPT))
-    assert {"-q high", "--reservation=class", "-o logs/%j.out"} <= set(asked)
-    assert not [line for line in asked if line.startswith(("--qos", "--output"))]
+    requested = directives(render("slurm", "--config", "site.yaml", "--sbatch=-q high", SCRIPT))
+    assert {"-q high", "--reservation=class", "-o logs/%j.out"} <= set(requested)
+    assert not [line for line in requested if line.startswith(("--qos", "--output"))]
 
 
-def test_the_launch_line_in_a_container():
+def test_the_srun_command_with_a_container():
     flags = ["--container=~/my $(images)/t.sif", "--srun=--label", "--srun=--comment=`a` b"]
     flags += ["--torchrun=--max-restarts=3", "--torchrun", "--tee 3", "-m", "project.train"]
-    words, variables = given_to_srun(render("slurm", *flags, "--", "-m", "x"))
+    words, variables = srun_arguments_and_env(render("slurm", *flags, "--", "-m", "x"))
     image = f"{os.environ['HOME']}/my $(images)/t.sif"
     assert words[2:9] == [
         "--label",
@@ -96,7 +102,7 @@ def test_the_launch_line_in_a_container():
     ],
 )
 def test_torchrun_waits_as_long_as_slurm_does(flags, seconds):
-    _, variables = given_to_srun(render("slurm", *flags, SCRIPT))
+    _, variables = srun_arguments_and_env(render("slurm", *flags, SCRIPT))
     assert variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] == seconds
 
 
@@ -108,7 +114,7 @@ def test_torchrun_waits_as_long_as_the_kubelet_does(form):
 
 
 @pytest.mark.parametrize("form", KUBERNETES)
-def test_a_sites_settings_reach_every_object_and_pod(form):
+def test_site_settings_reach_every_object_and_pod(form):
     text = render(form, "--config", SITE_SETTINGS, SCRIPT)
     for item in yaml.safe_load_all(text):
         assert item["metadata"]["namespace"] == "team-a"
@@ -153,16 +159,16 @@ def test_each_key_is_a_flag_that_changes_the_file_or_gets_a_warning(form, cli):
     "flags, message",
     [
         ("slurm --restarts 2 --requeue no", "not requeued"),
-        ("slurm --sbatch=--gres=gpu:4", "one rank on each node"),
+        ("slurm --sbatch=--gres=gpu:4", "only one rank per node"),
         ("trainjob --volume results", "--out /data/train-resumable"),
     ],
 )
-def test_warnings(cli, flags, message):
+def test_doubtful_flags_get_a_warning(cli, flags, message):
     code, _, errors = cli("job", *flags.split(), SCRIPT)
     assert code == 0 and errors.startswith("warning: ") and message in errors
 
 
-def test_a_trainjob_that_saves_on_its_volume_and_takes_its_runtimes_image(cli):
+def test_a_trainjob_can_save_to_its_volume_and_use_the_runtime_image(cli):
     flags = ("--volume", "results", "--runtime", "TrainingRuntime/ours")
     _, text, errors = cli("job", "trainjob", *flags, SCRIPT, "--", "--out=/data/a")
     spec = objects_in(text, "TrainJob")[0]["spec"]
@@ -207,7 +213,7 @@ def test_a_pytorchjob_allows_its_restarts_and_then_frees_its_gpus(restarts):
         ("k8s-job", ["--fs-group=staff"], "a whole number"),
     ],
 )
-def test_refusals_are_one_line_and_repeat_no_secret(cli, form, flags, message):
+def test_errors_are_one_line_and_never_show_a_secret(cli, form, flags, message):
     code, out, errors = cli("job", form, *flags, SCRIPT)
     assert (code, out, errors.count("\n")) == (2, "", 1) and message in errors
     assert "hunter2" not in errors

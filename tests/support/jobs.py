@@ -1,4 +1,4 @@
-"""What the tests of job files share."""
+"""Helpers shared by the tests of job files."""
 
 import json
 import re
@@ -14,7 +14,8 @@ from ddp_tutorial.course.run import execute
 from support import ROOT
 
 SITE_SETTINGS = ROOT / "tests/jobs/site.yaml"
-AWKWARD = [
+# Arguments that a shell, YAML, sbatch, Kubernetes or torchrun might rewrite.
+TRICKY_ARGS = [
     *("--", "--log", "a", "--max", "3", "--run", "b", "", " two  words ", "no", "y", "1e3", "0o7"),
     *("it's", '"q"', "$(touch pwned)", "`touch pwned`", "$HOME", "$(HOSTNAME)", "$$", "$$$(RANK)"),
     *(
@@ -30,16 +31,18 @@ AWKWARD = [
     ),
     *("a: b # c", "é\u2028😀", "{x,y}", "\ttab", "null"),
 ]
-VARIABLES = {f"V{n}": text for n, text in enumerate(AWKWARD)}
+VARIABLES = {f"V{n}": text for n, text in enumerate(TRICKY_ARGS)}
 VARIABLE_FLAGS = [f"--env={name}={text}" for name, text in VARIABLES.items()]
 ECHO = """
 import json, os, sys
 variables = {k: v for k, v in os.environ.items() if k[0] == "V" and k[1:].isdigit()}
 sys.stdout.write("ECHO " + json.dumps([sys.argv[1:], variables]) + "\\n")
+sys.stdout.write(f"Rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}\\n")
 """
-# Trains slowly until a file called hurry appears, so that a test can act in mid-run.
-SLOWLY = """
+# Slows training down until a file named hurry appears, so that a test can act during the run.
+SLOW_DOWN = """
 
+import os, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
 register_optimizer_step_post_hook(lambda *_: os.path.exists("hurry") or time.sleep(0.3))
 
@@ -60,18 +63,21 @@ def write_files(folder, contents):
 def echo_job(form, *flags):
     script = Path("mon écho $$.py")
     script.write_text(ECHO)
-    return render(form, *flags, *VARIABLE_FLAGS, script, "--", *AWKWARD)
+    return render(form, *flags, *VARIABLE_FLAGS, script, "--", *TRICKY_ARGS)
 
 
 def assert_echoed(output, ranks):
     echoes = [json.loads(text) for text in re.findall("ECHO (.*)", output)]
-    assert echoes == [[AWKWARD, VARIABLES]] * ranks, output
+    assert echoes == [[TRICKY_ARGS, VARIABLES]] * ranks, output
+    expected = [(str(rank), str(ranks)) for rank in range(ranks)]
+    assert sorted(re.findall(r"Rank (\d) of (\d)", output)) == expected, output
     assert not Path("pwned").exists()
 
 
 def slow_script_06():
-    source = (ROOT / "scripts/standalone/06_fault_tolerance.py").read_text()
-    Path("slow.py").write_text(source.replace('\nif __name__ == "__main__":', SLOWLY))
+    source = (ROOT / "scripts/06_fault_tolerance.py").read_text()
+    assert '\nif __name__ == "__main__":' in source
+    Path("slow.py").write_text(source.replace('\nif __name__ == "__main__":', SLOW_DOWN))
     return "slow.py"
 
 
@@ -82,7 +88,7 @@ def shell(*words, **options):
 
 
 def execute_lesson(name, **answers):
-    """Run it with these exercises filled in, and return what it prints."""
+    """Execute a lesson with these exercises filled in, and return its printed output."""
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     for exercise, answer in answers.items():
         (stub,) = [cell for cell in notebook.cells if f"{exercise} = None" in cell.source]
@@ -95,9 +101,9 @@ def gpu_solution():
     return runpy.run_path(ROOT / "notebooks/solutions/gpu_job_file.py")["gpu_job_file"]
 
 
-# Other right answers to lesson 08's `gpu_job_file`.
+# Other correct answers to lesson 08's `gpu_job_file`.
 STATIC_JOB_FILE = r"""#!/usr/bin/env bash
-# Short options, spaces, and an address for a name.
+# Short options, spaces, and an IP address instead of a host name.
 #SBATCH -J mine -N 2 -n2  # One task on each.
 #SBATCH --gres gpu:2
 #SBATCH -c 8

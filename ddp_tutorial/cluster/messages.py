@@ -1,4 +1,4 @@
-"""What `ddp-tutorial job` says beside the job file, which has standard output to itself."""
+"""Notes and warnings of `ddp-tutorial job`. They use stderr, because stdout is the job file."""
 
 import sys
 

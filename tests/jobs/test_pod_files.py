@@ -1,4 +1,4 @@
-"""Projects of several files, modules, and scripts that are in the image already."""
+"""The files that reach the pods: projects, modules, and scripts that are already in the image."""
 
 import os
 import shutil
@@ -21,8 +21,8 @@ PROJECT = {
 }
 
 
-def landed(*words):
-    """Every file that the pods would see, with its bytes."""
+def pod_files(*words):
+    """Map each path that the pods would see under /files to its content."""
     shutil.rmtree("../files", ignore_errors=True)
     folder = unpack_files(render("k8s-job", *words), Path("../files"))
     files = [path for path in folder.rglob("*") if path.is_file()]
@@ -36,30 +36,30 @@ def project(own_folder, monkeypatch):
 
 
 @pytest.mark.parametrize("program", [["train.py"], ["-m", "train", "--file", "train.py"]])
-def test_a_project_runs_from_what_travels_alone(program, cli, monkeypatch):
+def test_a_project_runs_from_the_config_map_alone(program, cli, monkeypatch):
     _, text, errors = cli("job", "k8s-pods", "--file", "helper.py", "--file", "models/", *program)
     monkeypatch.chdir("..")
     shutil.rmtree("project")
-    swaps = {"/files": unpack_files(text, Path("files")).absolute()}
-    assert "size 42" in run(container_command(containers_in(text)[0], {}, swaps))
+    replace = {"/files": unpack_files(text, Path("files")).absolute()}
+    assert "size 42" in run(container_command(containers_in(text)[0], {}, replace))
     assert not errors
 
 
 def test_files_arrive_byte_for_byte(capsys):
-    odd = {
+    unusual = {
         "assets/a b.txt": b"\xef\xbb\xbfwindows\r\n",
         "assets/a_b.txt": b"  $(HOME)\n---\n\n",
         "assets/é/weights.bin": bytes(range(256)),
         "assets/latin.txt": "é".encode("latin-1"),
         "assets/empty": b"",
     }
-    write_files(".", odd | {"assets/.env": "KEY=1", "assets/__pycache__/a.pyc": "x"})
-    assert landed("--file", "assets", "-m", "elsewhere") == odd
-    assert "hidden files stay behind unless named by --file: .env" in capsys.readouterr().err
+    write_files(".", unusual | {"assets/.env": "KEY=1", "assets/__pycache__/a.pyc": "x"})
+    assert pod_files("--file", "assets", "-m", "elsewhere") == unusual
+    assert "hidden files are left out unless --file names them: .env" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    "words, places",
+    "words, paths",
     [
         ("--file . train.py", list(PROJECT)),
         ("--file models --file models/net.py -m models.net", list(PROJECT)[2:]),
@@ -71,14 +71,14 @@ def test_files_arrive_byte_for_byte(capsys):
         ("--file src/library uses.py", ["uses.py", "library/core.py"]),
     ],
 )
-def test_where_files_land(words, places):
+def test_paths_in_the_pod(words, paths):
     if "uses.py" in words:
         write_files(".", {"uses.py": "import library.core", "src/library/core.py": ""})
-    assert sorted(landed(*words.split())) == sorted(places)
+    assert sorted(pod_files(*words.split())) == sorted(paths)
 
 
 @pytest.mark.parametrize(
-    "words, left_behind",
+    "words, missing",
     [
         ("train.py", ["helper.py", "models"]),
         ("--file helper.py --file models/__init__.py --file models/net.py train.py", ["models"]),
@@ -88,15 +88,15 @@ def test_where_files_land(words, places):
     ],
 )
 @pytest.mark.parametrize("form", KUBERNETES)
-def test_a_local_import_that_stays_gets_a_warning(cli, form, words, left_behind):
+def test_a_local_import_that_is_not_sent_gets_a_warning(cli, form, words, missing):
     write_files(".", {"helper.py": "import wandb, json\n", "wandb/run.log": ""})
     code, _, errors = cli("job", form, *words.split())
     assert code == 0 and all(line.startswith("warning: ") for line in errors.splitlines())
-    assert [line.partition("Add --file ")[2] for line in errors.splitlines()] == left_behind
+    assert [line.partition("Add --file ")[2] for line in errors.splitlines()] == missing
     assert not cli("job", "slurm", "train.py")[2]
 
 
-def test_an_argument_that_names_a_travelling_file_by_its_local_path(cli):
+def test_an_argument_with_the_local_path_of_a_sent_file_gets_a_warning(cli):
     write_files(".", {"configs/a.yaml": "lr: 1"})
     errors = cli("job", "k8s-job", "--file", "configs", "helper.py", "--", "--c=configs/a.yaml")[2]
     assert "the pods see configs/a.yaml as /files/configs/a.yaml" in errors
@@ -104,13 +104,13 @@ def test_an_argument_that_names_a_travelling_file_by_its_local_path(cli):
 
 @pytest.mark.parametrize("form", KUBERNETES)
 @pytest.mark.parametrize("words", [["/opt/app/go.py"], ["--in-image", "train.py"]])
-def test_a_script_in_the_image(form, words):
+def test_a_script_in_the_image_needs_no_config_map(form, words):
     text = render(form, "--image", "team/app:1", *words)
     assert containers_in(text)[0]["command"][-1] == words[-1]
     assert "ConfigMap" not in text and "configMap" not in text and "/files" not in text
 
 
-def test_a_script_in_a_container_and_a_module_by_key():
+def test_slurm_runs_a_script_in_a_container_or_a_module_from_the_config_file():
     assert render("slurm", "--container", "a.sif", "/opt/go.py").endswith("-- /opt/go.py\n")
     Path("job.yaml").write_text("module: models.net")
     assert render("slurm", "--config", "job.yaml").endswith("-m -- models.net\n")
@@ -125,16 +125,16 @@ def test_a_script_in_a_container_and_a_module_by_key():
         ("--image ours trian.py", "Cannot read the script"),
         ("--in-image --volume v go.py", "full path"),
         ("-m train.py", "no .py"),
-        ("--file modles train.py", "modles is no file or folder"),
-        ("--file pipe train.py", "pipe is no file or folder"),
-        ("--file loop train.py", "no file or folder"),
-        ("--file huge.bin train.py", "With huge.bin, what travels is too large"),
+        ("--file modles train.py", "modles is not a file or a folder"),
+        ("--file pipe train.py", "pipe is not a file or a folder"),
+        ("--file loop train.py", "not a file or a folder"),
+        ("--file huge.bin train.py", "The largest is huge.bin"),
         ("--file many train.py", "over 1000 entries"),
         ("--file helper.py --file ../helper.py train.py", "would both be /files/helper.py"),
     ],
 )
 @pytest.mark.skipif(sys.platform == "win32", reason="needs pipes and symbolic links")
-def test_refusals(cli, words, message):
+def test_an_invalid_program_or_file_is_rejected(cli, words, message):
     os.mkfifo("pipe")
     write_files(".", {f"many/{n}": "" for n in range(1001 if "many" in words else 1)})
     write_files(".", {"loop/a": "", "../helper.py": "", "huge.bin": ""})
@@ -148,7 +148,7 @@ def test_refusals(cli, words, message):
     "first, second, clash",
     [("a/data", "b/data", True), ("b/data", "a/data", True), ("a/data", "b/data2", False)],
 )
-def test_a_file_and_a_folder_cannot_land_in_one_place(cli, first, second, clash):
+def test_a_file_and_a_folder_cannot_share_a_path_in_the_pod(cli, first, second, clash):
     write_files(".", {"project/go.py": "", "a/data": "", "b/data/x": "", "b/data2/x": ""})
     os.chdir("project")
     files = ["--file", f"../{first}", "--file", f"../{second}"]
