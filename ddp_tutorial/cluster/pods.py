@@ -220,9 +220,7 @@ def manifest(
         f"# Remove: kubectl delete {kinds},configmap -l ddp-job={job.name}{namespace}",
     ]
     if not job.volume:
-        header.append(
-            "# There is no volume, so what the script saves is lost with its pod."
-        )
+        header.append("# There is no volume, so what the script saves is lost with its pod.")
     if files:
         objects = (*objects, config_map(job, files))
     if configmap.needs_helper(job, files):
