@@ -69,8 +69,8 @@ def test_the_numbered_scripts_train_where_the_package_is_not_installed():
         manifest = render("k8s-job", SCRIPTS / script)
         assert python_path(manifest) == ZIP
         unpack_files(manifest, Path("files"))
-    command = words(python, "-c", RUN_SCRIPTS)
-    output = run(f"CUDA_VISIBLE_DEVICES= PYTHONPATH=files/ddp_tutorial.zip {command}")
+    path = f"PYTHONPATH=files/ddp_tutorial.zip:{os.environ['PYTHONPATH']}"
+    output = run(words("CUDA_VISIBLE_DEVICES=", path, python, "-c", RUN_SCRIPTS))
     assert output.count("Data: synthetic") == 3
     accuracies = re.findall(r"Test accuracy: ([\d.]+)", output)
     assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.5
