@@ -1,5 +1,6 @@
-"""The learner's edit is what gets exported, or they are told why not."""
+"""Exporting a template includes the learner's edits, or fails with the reason."""
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from ddp_tutorial.launching.shell import run
+from ddp_tutorial.course.kernel_templates import copy_template
+from support import SCRIPTS
 from support.kernel import Kernel
 
 FIRST = "# mine.py, part 1 of 2\ndef answer():\n    return 1"
@@ -29,44 +31,64 @@ def edit(path, old, new):
 def kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / "open.ipynb"))  # As JupyterLab does.
     save("open.ipynb", FIRST, SECOND)
-    kernel = Kernel(tmp_path)
-    kernel.run("from ddp_tutorial.lab import export_template")
+    # Importing it from `lab` would also start the rank launcher, which imports torch.
+    kernel = Kernel(tmp_path, "from ddp_tutorial.course.kernel_templates import export_template")
     yield kernel
     kernel.close()
 
 
-def test_what_ran_is_exported_and_every_other_edit_is_named(kernel):
+def test_export_template_writes_the_cells_as_last_run_or_explains_why_not(kernel, capsys):
+    def script_output():
+        runpy.run_path("out/mine.py", run_name="__main__")
+        return capsys.readouterr().out.strip()
+
     def exported():
         kernel.run(EXPORT)
-        return run("python out/mine.py")
+        return script_output()
 
-    def refusal():
+    def export_error():
         return kernel.run(EXPORT, error="UsageError").traceback
 
     kernel.run(SECOND)
-    assert "Part 1 of mine.py has not been run" in refusal()
+    assert "Part 1 of mine.py has not been run" in export_error()
 
     kernel.run(FIRST.replace("return 1", "return 2"))  # Edited and run, but not saved.
     assert exported() == "2"
 
     save("open.ipynb", FIRST.replace("return 1", "return 3"), SECOND)  # Saved, but not run.
-    assert "Part 1 of mine.py has been edited in open.ipynb" in refusal()
+    assert "Part 1 of mine.py has been edited in open.ipynb" in export_error()
     kernel.run(FIRST.replace("return 1", "return 3"))
     assert exported() == "3"
 
     kernel.run("def answer():\n    return 4")
-    assert "`answer` was last defined in a cell that is no part of mine.py" in refusal()
+    assert "`answer` was last defined in a cell that is not part of mine.py" in export_error()
 
     kernel.run("def helper():\n    return 5")
     kernel.run(FIRST.replace("return 1", "return helper()"))
-    assert "mine.py uses `helper`, which none of its parts defines" in refusal()
+    assert "mine.py uses `helper`, which none of its parts defines" in export_error()
 
     kernel.run(FIRST + "\n%pwd")
-    assert "Part 1 of mine.py is not plain Python" in refusal()
-    assert run("python out/mine.py") == "3"
+    assert "Part 1 of mine.py is not plain Python" in export_error()
+    assert script_output() == "3"
 
     kernel.run(FIRST.replace("return 1", "import math\n    return math.floor(6.5)"))
     assert exported() == "6"
+
+    Path("out/mine.py").write_text("# edited in the file")
+    assert exported() == "6"
+    assert "# edited in the file" in [path.read_text() for path in Path("out").glob("*.bak")]
+
+
+def test_copy_template_keeps_an_edited_copy(capsys):
+    path = Path(copy_template("train_ddp.py", "out"))
+    copy_template("train_ddp.py", "out")
+    assert list(Path("out").iterdir()) == [path]
+
+    path.write_text("# mine")
+    copy_template("train_ddp.py", "out")
+    assert "out/train_ddp.py.1.bak" in capsys.readouterr().out
+    assert Path("out/train_ddp.py.1.bak").read_text() == "# mine"
+    assert path.read_bytes() == (SCRIPTS / "templates/train_ddp.py").read_bytes()
 
 
 def test_the_command_names_the_notebook_that_it_read(cli):
@@ -80,7 +102,7 @@ def test_the_command_names_the_notebook_that_it_read(cli):
 
 
 @pytest.mark.parametrize("command", [["export", "04"], ["run", "04"], ["export"]])
-def test_a_backup_is_never_taken_for_the_lesson(cli, command):
+def test_a_copy_of_a_lesson_is_never_mistaken_for_the_lesson(cli, command):
     cli("init", ".")
     shutil.copy("notebooks/04_multi_gpu.ipynb", "notebooks/04_backup.ipynb")
     edit("notebooks/04_multi_gpu.ipynb", "default=0.03", "default=0.5")
@@ -90,7 +112,7 @@ def test_a_backup_is_never_taken_for_the_lesson(cli, command):
     assert "default=0.5" in Path("scripts/templates/train_ddp.py").read_text()
 
 
-def test_what_has_no_whole_template(cli):
+def test_export_rejects_an_incomplete_or_missing_template(cli):
     save("half.ipynb", FIRST)
     assert "Part 2 of mine.py is not in half.ipynb" in cli("export", "half.ipynb")[2]
     assert "builds no template" in cli("export", "05", "--template")[2]
