@@ -179,7 +179,17 @@ def test_init_never_overwrites(cli):
     assert edited.read_text() == "mine" and deleted.exists()
 
 
-def test_run_reports_a_failed_notebook_and_runs_the_others(cli):
+def test_run_reports_a_failed_notebook_and_runs_the_others(cli, monkeypatch):
+    monkeypatch.setattr("ddp_tutorial.course.run.build_book", lambda folder: [])
+    bad = notebook("assert 1 == 2", name="bad.ipynb")
+    good = notebook("open('ran', 'w').close()")
+    code, out, errors = cli("run", "--jobs", 1, bad, good)
+    assert code == 1 and "1 of 2 ran" in out and "assert 1 == 2" in errors
+    assert Path("ran").exists()
+
+
+@pytest.mark.slow
+def test_run_publishes_a_users_notebooks_even_if_one_fails(cli):
     bad, good = notebook("assert 1 == 2", name="bad.ipynb"), notebook("print(6 * 7000)")
     index = notebook("import os; print(os.getcwd())", name="index.ipynb", title="# Index notebook")
     code, out, errors = cli("run", bad, good, index)
