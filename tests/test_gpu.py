@@ -11,7 +11,7 @@ from torchvision.models import resnet50
 
 from ddp_tutorial import RankError, evaluate, fit, launch, load_images, make_model, process_group
 from ddp_tutorial.launching.shell import run
-from ddp_tutorial.training import meetings
+from ddp_tutorial.training import metrics
 from support import SCRIPTS, accuracy, load, script_main, torchrun
 from support.templates import (
     AFTER_STEP,
@@ -78,7 +78,7 @@ def test_script_04_trains_over_nccl(ranks):
 
 def fit_on_gpus(epochs, **options):
     if "STAND_IN_GPUS" in os.environ:  # Ranks meet by the clock, and its steps are far slower.
-        meetings.SECONDS_BETWEEN_MEETINGS *= 100
+        metrics.SECONDS_BETWEEN_SYNCS *= 100
     with process_group(device="cuda") as world:
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Dropout(0.1), make_model()).to(world.device)

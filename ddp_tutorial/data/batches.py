@@ -1,168 +1,99 @@
-"""Batches that are the same whichever loader worker makes them, and can start at any step."""
+"""What `fit` needs from its data: reproducible batches, starting from any step."""
 
 import itertools
-import multiprocessing
-import signal
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
-from multiprocessing import resource_tracker
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import default_collate
 
 from ddp_tutorial.data.randomness import derive_seed
+from ddp_tutorial.data.workers import load_in_workers
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.world import rank_and_size
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+CollateFunction = Callable[[list], Any]
 
 
-Collate = Callable[[list], Any]
-
-
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """One rank's part of a global batch."""
 
-    pieces: list[Any]  # Batches of any form: one for each forward pass.
-    # A rank with no sample must still run backward(), to join the all-reduce. It borrows a sample.
-    is_borrowed: bool = False
+    micro_batches: list[Any]
+    # A rank with no samples in this step must still call backward() to join the all-reduce.
+    # It gets another rank's sample as padding, and its loss is multiplied by zero.
+    is_padding: bool = False
 
 
-class Packing(NamedTuple):
-    """How a share's samples become batches."""
+class Collator(NamedTuple):
+    """Turns the samples of a local batch into micro-batches."""
 
-    collate_fn: Collate | None = None
-    pieces: int = 1
-    for_gpu: bool = False
+    collate_fn: CollateFunction | None = None
+    accumulation_steps: int = 1
+    pin_memory: bool = False
 
     def split(self, samples: Any) -> list[Any]:
-        """Pieces of nearly equal length, the longer ones first, and none of them empty."""
-        count = min(self.pieces, len(samples))
-        length, longer = divmod(len(samples), count)
-        edges = [piece * length + min(piece, longer) for piece in range(count + 1)]
-        return [samples[start:stop] for start, stop in itertools.pairwise(edges)]
+        """Split `samples` into non-empty slices of nearly equal length, the longer ones first."""
+        count = min(self.accumulation_steps, len(samples))
+        length, remainder = divmod(len(samples), count)
+        boundaries = [index * length + min(index, remainder) for index in range(count + 1)]
+        return [samples[start:stop] for start, stop in itertools.pairwise(boundaries)]
 
-    def pack(self, samples: list) -> list[Any]:
-        collate = self.collate_fn or stack_samples
-        return [collate(piece) for piece in self.split(samples)]
+    def collate(self, samples: list) -> list[Any]:
+        collate_fn = self.collate_fn or stack_samples
+        return [collate_fn(micro_batch) for micro_batch in self.split(samples)]
 
 
-class Batches(ABC):
-    """This rank's share of every step of every epoch."""
+class BatchSource(ABC):
+    """This rank's local batch for every step of every epoch."""
 
     def __init__(self, global_batch_size: int, num_workers: int, seed: int) -> None:
         require_at_least(1, global_batch_size=global_batch_size)
         require_at_least(0, num_workers=num_workers, seed=seed)
-        self.global_batch_size, self.num_workers, self.seed = global_batch_size, num_workers, seed
-        self.rank, self.size = rank_and_size()
+        self.global_batch_size = global_batch_size
+        self.num_workers = num_workers
+        self.seed = seed
+        self.rank, self.world_size = rank_and_size()
+        self.epoch = 0  # It matters only outside `fit`, which keeps its own count.
 
     @abstractmethod
     def __len__(self) -> int:
-        """Steps in an epoch: the same on every rank."""
+        """Return the number of steps per epoch, which is the same on every rank."""
 
     @abstractmethod
     def samples_in_step(self, step: int) -> int:
-        """Over all ranks."""
+        """Return the size of this step's global batch."""
 
     @abstractmethod
-    def smallest_share(self) -> int:
-        """The fewest samples that any rank gets in any step."""
+    def smallest_local_batch(self) -> int:
+        """Return the fewest samples that any rank gets in any step."""
 
     @abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to be resumed."""
+    def resume_settings(self) -> dict[str, Any]:
+        """Return what must match a snapshot to resume from it. The keys are stored in snapshots."""
 
-    def layout(self) -> dict[str, Any]:
-        """What must also stay the same, if it is resumed in the middle of an epoch."""
+    def mid_epoch_settings(self) -> dict[str, Any]:
+        """Return what must also match to resume in the middle of an epoch."""
         return {}
 
     @abstractmethod
-    def make_shares(self, epoch: int, steps: range, packing: Packing) -> Iterator[Share]:
-        """One worker's part of the epoch: every num_workers-th step, up to the end."""
+    def probe_samples(self, count: int) -> list:
+        """Load up to `count` samples, the same ones in every run, to recognise the data by."""
 
-    def shares(self, epoch: int, packing: Packing, start: int = 0) -> Generator[Share, None, None]:
-        steps = range(start, len(self))
-        if self.num_workers == 0:
-            yield from self.make_shares(epoch, steps, packing)
-            return
-        # The workers' seeds come from this, and not from the generator that the model draws from.
-        seed = derive_seed("workers", self.seed, epoch, self.rank, start)
-        start_method = worker_start_method()
-        loader = DataLoader(
-            WorkerShares(self, epoch, steps, packing),
-            batch_size=None,
-            collate_fn=unchanged,
-            num_workers=self.num_workers,
-            pin_memory=packing.for_gpu,
-            generator=torch.Generator().manual_seed(seed),
-            multiprocessing_context=start_method,
+    @abstractmethod
+    def load_steps(self, epoch: int, collator: Collator, steps: range) -> Iterator[LocalBatch]:
+        """Load one worker's batches. `steps` is every num_workers-th step to the epoch's end."""
+
+    def local_batches(
+        self, epoch: int, collator: Collator, first_step: int = 0
+    ) -> Generator[LocalBatch, None, None]:
+        return load_in_workers(
+            partial(self.load_steps, epoch, collator),
+            range(first_step, len(self)),
+            self.num_workers,
+            seed=derive_seed("workers", self.seed, epoch, self.rank, first_step),
+            pin_memory=collator.pin_memory,
         )
-        if start_method == "spawn" and sys.platform != "win32":
-            # The first worker would start this helper, whose start unblocks SIGTERM.
-            with stop_signals_blocked():
-                resource_tracker.ensure_running()
-        others = set(multiprocessing.active_children())
-        with stop_signals_blocked():
-            results = iter(loader)
-        workers = set(multiprocessing.active_children()) - others
-        try:
-            for result in results:
-                if isinstance(result, UsageError):
-                    raise result
-                yield result
-        finally:
-            results._shutdown_workers()  # type: ignore[attr-defined]
-            for worker in workers:  # One that is stuck cannot hear the loader's SIGTERM.
-                worker.kill()
-
-
-class WorkerShares(IterableDataset):
-    """The loader takes one batch from each worker in turn, which puts the steps back in order."""
-
-    def __init__(self, batches: Batches, epoch: int, steps: range, packing: Packing) -> None:
-        self.batches, self.epoch, self.steps, self.packing = batches, epoch, steps, packing
-
-    def __iter__(self) -> Iterator[Share | UsageError]:
-        worker = get_worker_info()
-        assert worker
-        own_steps = self.steps[worker.id :: worker.num_workers]
-        try:
-            yield from self.batches.make_shares(self.epoch, own_steps, self.packing)
-        except UsageError as error:
-            yield error  # Raised here, the loader would bury the message in a traceback.
-
-
-def worker_start_method() -> str:
-    """Python's choice, but never a fork server: its children would outlive a killed rank."""
-    method = multiprocessing.get_start_method()
-    if method != "forkserver":
-        return method
-    # It is Linux's default from Python 3.14. Whoever chose it earlier wanted to avoid a fork.
-    is_default = method == multiprocessing.get_all_start_methods()[0]
-    return "fork" if is_default else "spawn"
-
-
-@contextmanager
-def stop_signals_blocked() -> Iterator[None]:
-    """Workers started in this block stay deaf to the signals that ask for a snapshot.
-
-    torchrun and Slurm signal every process, and a worker's death would crash its rank mid-step.
-    """
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def unchanged(share: Any) -> Any:
-    return share
 
 
 def stack_samples(samples: list) -> Any:

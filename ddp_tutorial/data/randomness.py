@@ -1,70 +1,42 @@
-"""The global random generators of torch, NumPy and Python, handled together."""
+"""Seeding, saving and restoring the global RNGs of torch, NumPy and Python together."""
 
 import hashlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that is unrelated to that of any other parts. (seed + rank is not: 1 + 0 = 0 + 1.)"""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "big")
+    """Hash `parts` into a seed. Adding them would collide: seed 1 + rank 0 is seed 0 + rank 1."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "big")
 
 
-def seed_series(*parts: object) -> Callable[[int], int]:
-    """`derive_seed(*parts, number)` for many numbers, without hashing the parts each time."""
-    start = hashlib.blake2b(repr((*parts, 0)).removesuffix("0)").encode(), digest_size=4)
-
-    def seed_of(number: int) -> int:
-        whole = start.copy()
-        whole.update(b"%d)" % number)
-        return int.from_bytes(whole.digest(), "big")
-
-    return seed_of
-
-
-class GlobalGenerator(NamedTuple):
-    seed: Callable[[int], object]
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-
-
-def seed_numpy(seed: int) -> None:
-    np.random.seed(seed ^ 0x5EED)  # From one seed, NumPy and torch would draw the same bits.
-
-
-TORCH_GENERATOR = GlobalGenerator(
-    torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state
-)
-NUMPY_GENERATOR = GlobalGenerator(seed_numpy, np.random.get_state, np.random.set_state)
-PYTHON_GENERATOR = GlobalGenerator(random.seed, random.getstate, random.setstate)
-GENERATORS = (TORCH_GENERATOR, NUMPY_GENERATOR, PYTHON_GENERATOR)
-
-
-def seed_generators(*parts: object, device: torch.device | None = None) -> None:
+def seed_rngs(*parts: object, device: torch.device | None = None) -> None:
+    """Seed the CPU's global RNGs from `parts`, and also the RNG of `device` if it is a GPU."""
     seed = derive_seed(*parts)
-    for generator in GENERATORS:
-        generator.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed ^ 0x5EED)  # Given the same seed, NumPy and torch produce the same bits.
+    random.seed(seed)
     if device and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-def generator_states(device: torch.device) -> dict:
-    """Only tensors and built-in types, so that it loads with weights_only=True."""
-    kind, keys, *rest = np.random.get_state()
+def get_rng_states(device: torch.device) -> dict:
+    """Return the RNG states as tensors and built-in types, which load with weights_only=True."""
+    algorithm, keys, *position = np.random.get_state()
     return {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "numpy": (algorithm, np.asarray(keys).tolist(), *position),
         "python": random.getstate(),
     }
 
 
-def restore_generators(states: dict, device: torch.device) -> None:
+def set_rng_states(states: dict, device: torch.device) -> None:
     torch.set_rng_state(states["torch"])
     np.random.set_state(states["numpy"])
     random.setstate(states["python"])
@@ -73,11 +45,14 @@ def restore_generators(states: dict, device: torch.device) -> None:
 
 
 @contextmanager
-def borrowed_generators(generators: Sequence[GlobalGenerator] = GENERATORS) -> Iterator[None]:
-    """Let data loading reseed the generators without disturbing the model's dropout."""
-    states = [generator.get_state() for generator in generators]
+def preserve_rng_states() -> Iterator[None]:
+    """Let data loading reseed the CPU's RNGs without changing the model's dropout masks."""
+    torch_state = torch.get_rng_state()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         yield
     finally:
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

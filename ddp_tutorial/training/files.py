@@ -1,4 +1,4 @@
-"""The checkpoint: a model's weights, and nothing else."""
+"""Saving a checkpoint, which holds a model's weights and nothing else."""
 
 import itertools
 import shutil
@@ -14,7 +14,7 @@ def save_atomically(contents: object, path: Path) -> None:
     with atomic_write(path) as file:
         try:
             torch.save(contents, file)
-        except RuntimeError as error:  # On a full disk, torch.save hides the cause behind its own.
+        except RuntimeError as error:  # On a full disk, torch.save hides the OSError behind this.
             raise (error.__context__ or error) from None
 
 
@@ -26,12 +26,12 @@ def save_checkpoint(model: nn.Module, path: Path) -> None:
 
 
 def checkpoint_path(out: Path | None, name: str) -> Path:
-    """Where this run saves: checked before training, and with an earlier run's result kept."""
+    """Return a writable path for the checkpoint, after backing up an earlier one that is there."""
     path = (writable_folder(out) if out else new_run_folder(name)) / "checkpoint.pt"
     if path.exists():
-        spares = (path.with_name(f"checkpoint.{n}.pt") for n in itertools.count(1))
-        spare = next(spare for spare in spares if not spare.exists())
-        with atomic_write(spare) as copy, path.open("rb") as earlier:
+        candidates = (path.with_name(f"checkpoint.{n}.pt") for n in itertools.count(1))
+        backup = next(backup for backup in candidates if not backup.exists())
+        with atomic_write(backup) as copy, path.open("rb") as earlier:
             shutil.copyfileobj(earlier, copy)
-        print(f"Kept the earlier checkpoint as {spare}", flush=True)
+        print(f"Kept the earlier checkpoint as {backup}", flush=True)
     return path

@@ -1,4 +1,4 @@
-"""A run's output folder: taking it, resuming from it and saving to it. All ranks call these."""
+"""A run's output folder: locking it, resuming from it and saving to it. All ranks call these."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,55 +6,66 @@ from pathlib import Path
 
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import writable_folder
-from ddp_tutorial.training.guards import sole_writer
+from ddp_tutorial.training.lock import lock_folder
 from ddp_tutorial.training.snapshot import newest_snapshot, require_loadable, write_snapshot
 from ddp_tutorial.training.state import RunState
 from ddp_tutorial.world import from_every_rank, on_rank_0, rank_and_size
 
 
 @contextmanager
-def resumed(state: RunState, epochs: int) -> Iterator[None]:
-    """Hold the folder, and continue from the newest snapshot on any node if there is one."""
+def open_run_folder(state: RunState, epochs: int) -> Iterator[None]:
+    """Lock the folder, and resume from the newest snapshot on any node if there is one."""
+    path = state.path
+    if path is None:
+        state.start_new_run()
+        yield
+        return
+    if hasattr(state.optimizer, "consolidate_state_dict"):
+        raise UsageError(
+            "fit cannot save a sharded optimizer. Use a plain one, or leave out unset."
+        )
     with ExitStack() as locks:
-        if path := state.path:
-            if hasattr(state.optimizer, "consolidate_state_dict"):
-                raise UsageError("fit cannot save a sharded optimizer. Use a whole one, or no out.")
-            on_rank_0(lambda: locks.enter_context(sole_writer(writable_folder(path.parent))))
-            load_or_start(path, state, epochs)
-            require_loadable(state.contents())  # Now, and not after an epoch's work.
-            on_rank_0(lambda: tidy_folder(path, state))
-        else:
-            state.start()
+        on_rank_0(lambda: locks.enter_context(lock_folder(writable_folder(path.parent))))
+        state.update_data_fingerprint()
+        resume_or_start(path, state, epochs)
+        require_loadable(state.state_dict())  # Find out now, and not after an epoch of training.
+        on_rank_0(lambda: prepare_folder(path, state))
         yield
 
 
-def load_or_start(path: Path, state: RunState, epochs: int) -> None:
-    if snapshot := newest_snapshot(path, state.verify):
-        notes = state.load(snapshot)
-        epoch, batch = divmod(snapshot["step"], len(state.batches))
-        if epoch >= epochs:
-            announce(f"Resuming from {path}, which has done {epoch} epochs already")
-        else:
-            place = f"after step {snapshot['step']} (epoch {epoch}, batch {batch})"
-            announce(f"Resuming from {path} {place}")
-        for note in notes:
-            announce(note)
+def resume_or_start(path: Path, state: RunState, epochs: int) -> None:
+    snapshot = newest_snapshot(path, state.require_compatible)
+    if snapshot is None:
+        state.start_new_run()
+        return
+    warnings = state.load(snapshot)
+    step = snapshot["step"]
+    epoch, batch = divmod(step, len(state.batches))
+    if epoch >= epochs:
+        print_on_rank_0(f"Resuming from {path}, which has done {epoch} epochs already")
     else:
-        state.start()
+        print_on_rank_0(f"Resuming from {path} after step {step} (epoch {epoch}, batch {batch})")
+    for warning in warnings:
+        print_on_rank_0(warning)
 
 
-def tidy_folder(path: Path, state: RunState) -> None:
-    for leftover in path.parent.glob(".snapshot.pt.*.partial"):
-        leftover.unlink()
+def prepare_folder(path: Path, state: RunState) -> None:
+    for interrupted_save in path.parent.glob(".snapshot.pt.*.partial"):
+        interrupted_save.unlink()
     state.log.start_file(path.with_name("log.jsonl"))
 
 
-def save_to(path: Path, state: RunState) -> None:
-    parts = from_every_rank(state.own_part)
-    by_rank = {name: [part[name] for part in parts] for name in parts[0]}
-    on_rank_0(lambda: write_snapshot(state.contents() | by_rank | {"log": state.log.text()}, path))
+def save_snapshot(path: Path, state: RunState) -> None:
+    rank_states = from_every_rank(state.rank_state_dict)
+    per_rank = {key: [rank_state[key] for rank_state in rank_states] for key in rank_states[0]}
+
+    def write() -> None:
+        write_snapshot(state.state_dict() | per_rank | {"log": state.log.text()}, path)
+
+    on_rank_0(write)
 
 
-def announce(text: str) -> None:
-    if rank_and_size()[0] == 0:
-        print(f"[rank 0] {text}\n", end="", flush=True)
+def print_on_rank_0(text: str) -> None:
+    rank, _ = rank_and_size()
+    if rank == 0:
+        print(f"[rank 0] {text}\n", end="", flush=True)  # One write keeps the line in one piece.

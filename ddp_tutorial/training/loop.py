@@ -1,4 +1,4 @@
-"""One epoch of training. It knows nothing about ranks."""
+"""One epoch of a plain training loop. It knows nothing about ranks."""
 
 import math
 from collections.abc import Iterable
@@ -8,24 +8,25 @@ import torch
 from torch import nn
 
 from ddp_tutorial.errors import UsageError
-from ddp_tutorial.training.losses import LossFunction, cross_entropy_per_sample, watched_losses
+from ddp_tutorial.training.losses import Criterion, LossFunction, cross_entropy_per_sample
 
 
 @dataclass(frozen=True)
 class Epoch:
-    loss: float  # The mean over the samples, or over the labels if a sample has many.
+    loss: float  # The mean over the samples, or over the labels if a sample has several.
     steps: int
-    losses: list[float] = field(repr=False)  # One a step.
+    losses: list[float] = field(repr=False)  # The loss of each step.
 
     def __str__(self) -> str:
         return f"Steps: {self.steps} | Loss: {self.loss:.4f}"
 
 
 def summarise_epoch(losses: list[float], counts: list[float]) -> Epoch:
-    """A step in which nothing counted has no loss."""
+    """Weight each step's loss by its count. A step whose labels were all ignored has a NaN loss."""
     total = sum(loss * count for loss, count in zip(losses, counts) if count)
-    losses = [loss if count else math.nan for loss, count in zip(losses, counts)]
-    return Epoch(total / sum(counts) if any(counts) else math.nan, len(losses), losses)
+    mean_loss = total / sum(counts) if any(counts) else math.nan
+    step_losses = [loss if count else math.nan for loss, count in zip(losses, counts)]
+    return Epoch(mean_loss, len(step_losses), step_losses)
 
 
 def train_epoch(
@@ -38,21 +39,24 @@ def train_epoch(
 ) -> Epoch:
     """Take one optimizer step for each batch of `loader`."""
     model.train()
-    losses, sizes = [], []
-    for images, labels in loader:
-        images, labels = images.to(device), labels.to(device)
+    criterion = Criterion(loss_fn)
+    step_losses = []
+    step_counts = []
+    for inputs, labels in loader:
+        inputs = inputs.to(device)
+        labels = labels.to(device)
         optimizer.zero_grad()
-        each, counted = watched_losses(loss_fn, model(images), labels)
-        if counted is None:
-            loss, size = each.mean(), torch.tensor(len(labels))
-        else:  # Labels that torch ignores, such as padding, are in no denominator.
-            size = counted.sum()
-            loss = each.sum() / size.clamp(min=1)
+        losses, mask = criterion(model(inputs), labels)
+        if mask is None:
+            count = torch.tensor(len(labels))
+            loss = losses.mean()
+        else:  # Leave ignored labels, such as padding, out of the denominator.
+            count = mask.sum()
+            loss = losses.sum() / count.clamp(min=1)
         loss.backward()
         optimizer.step()
-        losses.append(loss.detach())  # Not .item(): that would wait for the GPU at every step.
-        sizes.append(size)
-    if not losses:
-        raise UsageError("The loader gave no batch. Use more data or a smaller batch.")
-    values = torch.stack(losses).tolist()
-    return summarise_epoch(values, torch.stack(sizes).tolist())
+        step_losses.append(loss.detach())  # .item() would wait for the GPU at every step.
+        step_counts.append(count)
+    if not step_losses:
+        raise UsageError("The loader gave no batch. Use more data or a smaller batch size.")
+    return summarise_epoch(torch.stack(step_losses).tolist(), torch.stack(step_counts).tolist())

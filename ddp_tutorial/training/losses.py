@@ -1,4 +1,4 @@
-"""A batch's loss as a sum and a count, so that parts of any size add up to the true mean."""
+"""A batch's loss as a sum and a count, so that batches of any size add up to the true mean."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -6,54 +6,58 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ddp_tutorial.errors import UsageError
+from ddp_tutorial.training.loss_checks import (
+    LossWatcher,
+    require_class_labels,
+    require_no_batch_broadcast,
+)
 
 LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 BatchLoss = Callable[[nn.Module, Any], tuple[torch.Tensor, torch.Tensor | float]]
-cross_entropy_per_sample = partial(nn.functional.cross_entropy, reduction="none")
-IGNORED_LABEL = -100  # torch's default, and Hugging Face's.
+cross_entropy_per_sample = partial(F.cross_entropy, reduction="none")
+DEFAULT_IGNORE_INDEX = -100  # Both torch and Hugging Face use it.
 
 
-class Loss(NamedTuple):
+class LossSum(NamedTuple):
     total: torch.Tensor
-    counted: torch.Tensor | int  # How many samples, tokens or pixels `total` is the sum over.
-
-    def plus(self, other: "Loss") -> "Loss":
-        return Loss(self.total + other.total, self.counted + other.counted)
+    num_terms: torch.Tensor  # The number of samples, tokens or pixels that `total` sums over.
 
 
-def choose_batch_loss(loss_fn: LossFunction, batch_loss: BatchLoss | None) -> Callable[..., Loss]:
+def make_batch_loss(loss_fn: LossFunction, batch_loss: BatchLoss | None) -> Callable[..., LossSum]:
+    """Turn either way of giving a loss into one function of (model, batch)."""
     if batch_loss is None:
-        return partial(loss_of_pair, loss_fn)
+        return Criterion(loss_fn).loss_sum
     if loss_fn is not cross_entropy_per_sample:
         raise UsageError("batch_loss replaces loss_fn. Give only one of them.")
-    return partial(checked_batch_loss, batch_loss)
+    return partial(call_batch_loss, batch_loss)
 
 
-def checked_batch_loss(batch_loss: BatchLoss, model: nn.Module, batch: Any) -> Loss:
+def call_batch_loss(batch_loss: BatchLoss, model: nn.Module, batch: Any) -> LossSum:
     match batch_loss(model, batch):
         case (torch.Tensor() as total, torch.Tensor() | Real() as count) if total.numel() == 1:
             if not isinstance(count, torch.Tensor):
                 count = torch.full((), float(count), dtype=torch.float64, device=total.device)
             if count.numel() == 1:
-                total, count = widened(total.reshape(())), count.detach().reshape(())
-                # A mean over nothing is NaN, and stays so when it is multiplied by its count.
-                return Loss(total.where(count != 0, 0.0), count.to(total.device))
+                total = at_least_float32(total.reshape(()))
+                count = count.detach().reshape(()).to(total.device)
+                # The mean of an empty batch is NaN, and multiplying it by 0 leaves it NaN.
+                return LossSum(total.where(count != 0, 0.0), count)
     raise UsageError(
-        "batch_loss must return (loss_sum, count): the sum of the batch's losses as a tensor of "
-        "one number, and how many samples or tokens it is the sum of."
+        "batch_loss must return (loss_sum, count): the sum of the batch's losses as a scalar "
+        "tensor, and the number of samples or tokens in that sum."
     )
 
 
-def widened(losses: torch.Tensor) -> torch.Tensor:
-    """A sum of 16-bit numbers would be coarse, or overflow."""
+def at_least_float32(losses: torch.Tensor) -> torch.Tensor:
+    """A sum of 16-bit numbers would lose precision, or overflow."""
     return losses.to(torch.promote_types(losses.dtype, torch.float32))
 
 
-def as_pair(batch: Any) -> tuple[Any, torch.Tensor]:
+def inputs_and_labels(batch: Any) -> tuple[Any, torch.Tensor]:
     match batch:
         case (inputs, torch.Tensor() as labels):
             return inputs, labels
@@ -63,65 +67,60 @@ def as_pair(batch: Any) -> tuple[Any, torch.Tensor]:
     )
 
 
-def loss_of_pair(loss_fn: LossFunction, model: nn.Module, batch: Any) -> Loss:
-    inputs, labels = as_pair(batch)
-    outputs = model(inputs)
-    is_usual = loss_fn is cross_entropy_per_sample and labels.dtype == torch.int64
-    if is_usual and labels.ndim == 1 and outputs.dtype == torch.float32:
-        total = nn.functional.cross_entropy(outputs, labels, reduction="sum")  # The quick way.
-        if labels.is_cpu:  # Two tensor operations would take 4% of a small model's step.
-            return Loss(total, len(labels) - labels.tolist().count(IGNORED_LABEL))
-        return Loss(total, (labels != IGNORED_LABEL).count_nonzero())
-    losses, counted = counted_losses(loss_fn, outputs, labels)
-    return Loss(losses.sum(), counted.count_nonzero())
+class Criterion:
+    """A user's loss_fn(outputs, labels), checked, and with its ignored labels left uncounted."""
 
+    def __init__(self, loss_fn: LossFunction) -> None:
+        self.loss_fn = loss_fn
+        # Only the first batch is checked, because the check may wait for the GPU.
+        self.must_check_labels = loss_fn is cross_entropy_per_sample
 
-def counted_losses(
-    loss_fn: LossFunction, outputs: Any, labels: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A loss for each class label, or else for each sample; and which of them count."""
-    losses, counted = watched_losses(loss_fn, outputs, labels)
-    if counted is not None and losses.ndim == 1 and len(losses) % len(labels) == 0:
-        return widened(losses), counted  # Perhaps flattened, as language models' often are.
-    if losses.ndim == 0 or losses.shape[:1] != labels.shape[:1]:
-        raise UsageError(
-            f"loss_fn gave shape {tuple(losses.shape)} for {len(labels)} samples. "
-            'It must give one loss a sample: pass reduction="none", or use batch_loss.'
-        )
-    if counted is None:
-        losses = losses if losses.ndim == 1 else losses.flatten(1).mean(dim=1)
-        counted = torch.ones_like(losses, dtype=torch.bool)
-    return widened(losses), counted
+    def loss_sum(self, model: nn.Module, batch: Any) -> LossSum:
+        inputs, labels = inputs_and_labels(batch)
+        losses, mask = self.unreduced(model(inputs), labels)
+        return LossSum(losses.sum(), mask.count_nonzero())
 
+    def unreduced(self, outputs: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return a loss per class label, or else per sample, and a mask of those that count."""
+        losses, mask = self(outputs, labels)
+        # Language models often flatten their per-token losses into one dimension.
+        if mask is not None and losses.ndim == 1 and len(losses) % len(labels) == 0:
+            return at_least_float32(losses), mask
+        if losses.ndim == 0 or losses.shape[:1] != labels.shape[:1]:
+            raise UsageError(
+                f"loss_fn returned shape {tuple(losses.shape)} for {len(labels)} samples. "
+                'It must return one loss per sample: pass reduction="none", or use batch_loss.'
+            )
+        if mask is None:
+            if losses.ndim > 1:
+                losses = losses.flatten(1).mean(dim=1)
+            mask = torch.ones_like(losses, dtype=torch.bool)
+        return at_least_float32(losses), mask
 
-def watched_losses(
-    loss_fn: LossFunction, outputs: Any, labels: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """What loss_fn gives and, if that is a loss for each class label, which of them count."""
-    with IgnoredLabelWatch() as watch:
-        losses = loss_fn(outputs, labels)
-    masks = [mask.reshape(losses.shape) for mask in watch.masks if mask.numel() == losses.numel()]
-    if losses.shape == labels.shape and not labels.is_floating_point():
-        index = getattr(loss_fn, "ignore_index", None)  # TorchScript's calls cannot be watched.
-        masks.append(labels.long() == (IGNORED_LABEL if index is None else index))
-    if not masks:
-        return losses, None
-    ignored = reduce(torch.logical_or, masks)
-    # A label that still has a loss was not ignored: -100 may be a number to predict.
-    return losses, ~(ignored & (losses == 0))
-
-
-class IgnoredLabelWatch(TorchFunctionMode):
-    """Sees which labels torch ignores inside a loss_fn, which may shift them or use any index."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.masks: list[torch.Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (nn.functional.cross_entropy, nn.functional.nll_loss):
-            _, labels = args  # torch hands the other arguments over by name.
-            if not labels.is_floating_point():
-                self.masks.append(labels == kwargs["ignore_index"])
-        return func(*args, **kwargs)
+    def __call__(
+        self, outputs: Any, labels: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return loss_fn's result and, if it has a loss per class label, which of them count."""
+        if self.must_check_labels:
+            require_class_labels(outputs, labels)
+            self.must_check_labels = False
+        with LossWatcher(outputs, labels) as watcher:
+            losses = self.loss_fn(outputs, labels)
+        ignored_masks = [
+            mask.reshape(losses.shape)
+            for mask in watcher.ignored_label_masks
+            if mask.numel() == losses.numel()
+        ]
+        # The watcher cannot see inside TorchScript, so these two checks look at the result.
+        if isinstance(self.loss_fn, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            require_no_batch_broadcast(outputs, labels, losses)
+        if losses.shape == labels.shape and not labels.is_floating_point():
+            ignore_index = getattr(self.loss_fn, "ignore_index", None)
+            if ignore_index is None:
+                ignore_index = DEFAULT_IGNORE_INDEX
+            ignored_masks.append(labels.long() == ignore_index)
+        if not ignored_masks:
+            return losses, None
+        ignored = reduce(torch.logical_or, ignored_masks)
+        # A label that still has a loss was not ignored: -100 may be a regression target.
+        return losses, ~(ignored & (losses == 0))

@@ -48,23 +48,27 @@ def training_options() -> Options:
     add = parser.add_flag
     add("total_epochs", type=at_least_one, nargs="?", default=15, help="passes over the data")
     add("save_every", type=at_least_one, nargs="?", default=5, help="epochs between saves")
-    add("--batch_size", type=at_least_one, default=32, help="samples a step on each rank")
+    add("--batch_size", type=at_least_one, default=32, help="samples per step on each rank")
     add("--lr", type=positive_number, default=0.03, help="learning rate")
-    add("--seed", type=whole_number, default=0, help="seed of the weights and the data's order")
-    add("--model", choices=MODEL_NAMES, default="mlp", help="the network")
+    add("--seed", type=whole_number, default=0, help="seed for initialization and shuffling")
+    add("--model", choices=MODEL_NAMES, default="mlp", help="model architecture")
     add("--data", default=DEFAULT_SOURCE, help="synthetic, mnist, fashion-mnist or a folder")
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where to compute")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="device to train on")
     add("--out", type=folder_path, help="folder for the results; without it, one under runs/")
     return parser
 
 
 def resumable_options(name: str) -> Options:
-    """The flags of a script that trains with `fit`, and continues from a snapshot."""
+    """The flags of a script that trains with `fit`, and resumes from a snapshot."""
     parser = training_options()
     parser.set_defaults(out=Path("runs", name), save_every=1)
     add = parser.add_flag
-    add("--global_batch_size", type=at_least_one, help="over all ranks; overrides --batch_size")
-    add("--save_every_steps", type=at_least_one, help="also save every so many steps")
-    add("--num_workers", type=whole_number, default=0, help="loader processes for each rank")
-    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="of the forward pass")
+    add(
+        "--global_batch_size",
+        type=at_least_one,
+        help="total over all ranks; overrides --batch_size",
+    )
+    add("--save_every_steps", type=at_least_one, help="steps between extra saves")
+    add("--num_workers", type=whole_number, default=0, help="DataLoader workers per rank")
+    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="autocast precision")
     return parser

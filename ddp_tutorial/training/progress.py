@@ -6,7 +6,7 @@ from typing import Any
 
 
 class NoProgressBar(ExitStack):
-    """Takes tqdm's place on a node that has only torch."""
+    """Replaces tqdm on a node where it is not installed."""
 
     def update(self) -> None:
         pass
@@ -17,6 +17,6 @@ def epoch_bar(epoch: int, steps: int, done: int, rank: int) -> Any:
         return NoProgressBar()
     from tqdm import tqdm
 
-    # None means: only on a terminal, so that log files stay clean.
-    hidden = None if rank == 0 else True
-    return tqdm(desc=f"Epoch {epoch}", total=steps, initial=done, disable=hidden, leave=False)
+    # With disable=None, tqdm draws only on a terminal, so log files stay clean.
+    disable = None if rank == 0 else True
+    return tqdm(desc=f"Epoch {epoch}", total=steps, initial=done, disable=disable, leave=False)

@@ -1,4 +1,4 @@
-"""What happens between the steps of a run: logging, testing, saving and stopping."""
+"""What happens between the steps of a run: logging, evaluating, saving and stopping."""
 
 import math
 from collections.abc import Callable
@@ -6,118 +6,135 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddp_tutorial.errors import UsageError
-from ddp_tutorial.training.folder import announce, save_to
-from ddp_tutorial.training.guards import STOPPED_EXIT_CODE
-from ddp_tutorial.training.health import FiniteCheck, diverged, require_progress
+from ddp_tutorial.training.argument_checks import require_same_on_all_ranks
+from ddp_tutorial.training.divergence import (
+    FiniteCheck,
+    divergence_error,
+    require_usable_loss_scale,
+)
+from ddp_tutorial.training.folder import print_on_rank_0, save_snapshot
+from ddp_tutorial.training.hyperparameters import optimizer_hyperparameters
 from ddp_tutorial.training.loop import Epoch
-from ddp_tutorial.training.losses import Loss
-from ddp_tutorial.training.meetings import Meetings
-from ddp_tutorial.training.settings import optimizer_settings
+from ddp_tutorial.training.losses import LossSum
+from ddp_tutorial.training.metrics import LossBuffer, ReducedLosses, ThroughputTimer
+from ddp_tutorial.training.signals import STOPPED_EXIT_CODE
 from ddp_tutorial.training.state import RunState
 from ddp_tutorial.world import from_every_rank, on_rank_0, raise_on_all_ranks
 
 
 @dataclass
 class Run:
-    """All ranks call every method, and all decide alike."""
+    """All ranks call every method, and all of them reach the same decisions."""
 
     state: RunState
-    signals: list[int]
+    received_signals: list[int]
     epochs: int
     save_every: int
     save_every_steps: int | None
-    test_scores: Callable[[], dict[str, float]]
+    evaluator: Callable[[], dict[str, float]] | None
     on_epoch: Callable[[int, Epoch], None] | None
 
     def __post_init__(self) -> None:
-        self.stepper, self.log = self.state.stepper, self.state.log
-        self.epoch_steps = len(self.state.batches)
-        self.meetings = Meetings(self.stepper.device)
-        self.require_finite = FiniteCheck(self.stepper.replica)
-        self.unlogged: list[dict[str, Any]] = []
-        if any(from_every_rank(lambda: self.on_epoch is not None)):  # Often only rank 0 has one.
+        self.train_step = self.state.train_step
+        self.log = self.state.log
+        self.steps_per_epoch = len(self.state.batches)
+        self.loss_buffer = LossBuffer(self.train_step.device)
+        self.timer = ThroughputTimer()
+        self.require_finite = FiniteCheck(self.train_step.replica)
+        self.pending_records: list[dict[str, Any]] = []
+        # Often only rank 0 has a callback, but every rank must join the collectives after it.
+        if any(from_every_rank(lambda: self.on_epoch is not None)):
             self.on_epoch = self.on_epoch or (lambda *_: None)
 
     def save_is_due(self) -> bool:
-        epochs, batch = divmod(self.stepper.steps, self.epoch_steps)
-        if batch == 0 and (epochs % self.save_every == 0 or epochs == self.epochs):
+        step = self.train_step.global_step
+        epochs_done, batch = divmod(step, self.steps_per_epoch)
+        if batch == 0 and (epochs_done % self.save_every == 0 or epochs_done == self.epochs):
             return True
-        return bool(self.save_every_steps and self.stepper.steps % self.save_every_steps == 0)
+        return self.save_every_steps is not None and step % self.save_every_steps == 0
 
-    def after_step(self, loss: Loss, **record: Any) -> bool:
-        """True if the ranks have agreed to stop, and have saved."""
-        self.meetings.losses.append(loss)
-        self.unlogged.append({"step": self.stepper.steps, **record})
-        epoch_ends, save = self.stepper.steps % self.epoch_steps == 0, self.save_is_due()
-        if not (self.meetings.is_due or epoch_ends or save):
+    def after_step(self, loss: LossSum, epoch: int, lr: float, samples: int) -> bool:
+        """Return True if the ranks have agreed to stop, and have saved a snapshot."""
+        step = self.train_step.global_step
+        self.loss_buffer.losses.append(loss)
+        self.pending_records.append({"step": step, "epoch": epoch, "lr": lr, "samples": samples})
+        epoch_ends = step % self.steps_per_epoch == 0
+        if not (self.loss_buffer.is_full or epoch_ends or self.save_is_due()):
             return False
-        scores = self.test_scores() if epoch_ends else {}
-        # Never act on a signal alone: the others would wait in the next all-reduce.
-        minutes = self.meetings.meet(wants_to_stop=bool(self.signals))
-        self.log_steps(minutes.totals, minutes.counts, scores)
-        is_over = self.stepper.steps == self.epochs * self.epoch_steps
-        require_progress(self.stepper.scaler, self.stepper.steps, is_over)
+
+        reduced = self.sync()
+        should_stop = reduced.should_stop
+        records = self.complete_records(reduced)
+        if epoch_ends and self.evaluator:
+            records[-1] |= self.evaluator()
+            should_stop = self.sync().should_stop  # A signal may have arrived during evaluation.
+        self.log.append(records)
+
+        is_last_step = step == self.epochs * self.steps_per_epoch
+        require_usable_loss_scale(self.train_step.scaler, step, is_last_step)
         if epoch_ends:
-            self.require_something_counted()
-            self.stepper.replica.share_buffers()
-            self.state.owes_on_epoch = self.on_epoch is not None
-        if save or minutes.stop:
+            self.require_some_label_counted()
+            self.train_step.replica.broadcast_buffers()
+            self.state.on_epoch_is_pending = self.on_epoch is not None
+        if should_stop or self.save_is_due():
             self.save()
-        return minutes.stop
+        return should_stop
 
     def after_epoch(self) -> None:
         if self.on_epoch:
-            epoch = self.stepper.steps // self.epoch_steps - 1
-            with self.state.changes.watching():
-                self.on_epoch(epoch, self.log.last_epoch(self.epoch_steps))
-            trained = self.state.changes.which_train()
-            tuning = optimizer_settings(self.stepper.optimizer.param_groups)
-            require_agreement(tuning | trained, "Have on_epoch make the same changes on all ranks.")
-            self.stepper.replica.share_everything()
-        self.state.owes_on_epoch = False
-        stop = self.meetings.meet(wants_to_stop=bool(self.signals)).stop
-        # The save before on_epoch was for it to read. This one has what it did.
-        if stop or (self.on_epoch and self.save_is_due()):
+            epoch = self.train_step.global_step // self.steps_per_epoch - 1
+            with self.state.model_changes.track():
+                self.on_epoch(epoch, self.log.last_epoch(self.steps_per_epoch))
+            hyperparameters = optimizer_hyperparameters(self.train_step.optimizer.param_groups)
+            require_same_on_all_ranks(
+                hyperparameters | self.state.model_changes.requires_grad_flags(),
+                advice="Have on_epoch make the same changes on all ranks.",
+            )
+            self.train_step.replica.broadcast_params_and_buffers()
+            self.state.update_data_fingerprint()  # on_epoch may change the dataset.
+        self.state.on_epoch_is_pending = False
+
+        should_stop = self.sync().should_stop
+        # The save before on_epoch was for it to read. This one includes its changes.
+        if should_stop or (self.on_epoch and self.save_is_due()):
             self.save()
-        if stop:
+        if should_stop:
             self.stop()
 
-    def log_steps(self, totals: list[float], counts: list[float], scores: dict[str, float]) -> None:
-        records, self.unlogged = self.unlogged, []
-        for record, total, count in zip(records, totals, counts):
+    def sync(self) -> ReducedLosses:
+        # A rank that acted on a signal alone would leave the others waiting in an all-reduce.
+        return self.loss_buffer.sync(wants_to_stop=bool(self.received_signals))
+
+    def complete_records(self, reduced: ReducedLosses) -> list[dict[str, Any]]:
+        """Add the global losses and the timings to the records of the steps since the last sync."""
+        records = self.pending_records
+        self.pending_records = []
+        for record, total, count in zip(records, reduced.totals, reduced.counts):
             if not math.isfinite(total + count):
-                raise diverged(f"The loss is {total + count} at step {record['step']}")
-            record |= {"ranks": self.stepper.size, "loss": total / count if count else None}
+                raise divergence_error(f"The loss is {total + count} at step {record['step']}")
+            record["ranks"] = self.train_step.world_size
+            record["loss"] = total / count if count else None
             if count != record["samples"]:
                 record["count"] = int(count) if count.is_integer() else count
-        records[-1] |= scores
-        self.log.append(records)
+        records[-1] |= self.timer.lap(sum(record["samples"] for record in records))
+        return records
 
-    def require_something_counted(self) -> None:
-        latest = self.log.records(last=1)[0]
-        if latest.get("count") == 0 and math.isnan(self.log.last_epoch(self.epoch_steps).loss):
+    def require_some_label_counted(self) -> None:
+        (last_record,) = self.log.records(last=1)
+        if last_record.get("count") != 0:
+            return
+        if math.isnan(self.log.last_epoch(self.steps_per_epoch).loss):
             raise UsageError(
-                "Nothing in this epoch counted, so nothing can be learnt. "
-                "Check that the labels are not all -100, and the count that batch_loss gives."
+                "Every label in this epoch was ignored, so nothing can be learnt. "
+                "Check that the labels are not all -100, and the count that batch_loss returns."
             )
 
     def save(self) -> None:
-        on_rank_0(lambda: self.require_finite(self.stepper.steps))
+        on_rank_0(lambda: self.require_finite(self.train_step.global_step))
         if self.state.path:
-            save_to(self.state.path, self.state)
+            save_snapshot(self.state.path, self.state)
 
     def stop(self) -> None:
-        saved = f"and saved {self.state.path}" if self.state.path else "with nowhere to save"
-        announce(f"Stopped by a signal after step {self.stepper.steps}, {saved}")
+        outcome = f"and saved {self.state.path}" if self.state.path else "with nowhere to save"
+        print_on_rank_0(f"Stopped by a signal after step {self.train_step.global_step}, {outcome}")
         raise_on_all_ranks(SystemExit(STOPPED_EXIT_CODE))
-
-
-def require_agreement(settings: dict[str, Any], advice: str) -> None:
-    first, *others = from_every_rank(lambda: settings)
-    for rank, other in enumerate(others, start=1):
-        for name in first | other:
-            if first.get(name) != other.get(name):
-                raise UsageError(
-                    f"{name} is {first.get(name)} on rank 0 but {other.get(name)} on rank {rank}. "
-                    + advice
-                )

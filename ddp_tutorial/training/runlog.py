@@ -1,4 +1,4 @@
-"""The run log: one line of JSON for each step."""
+"""The run log: one line of JSON per step."""
 
 import json
 import math
@@ -14,7 +14,7 @@ LOG_FORMAT = 1
 
 
 class RunLog:
-    """Held as text while the run lasts, which takes a quarter of the memory that dicts would."""
+    """Keeps the records as text, which takes a quarter of the memory that dicts would."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -27,7 +27,7 @@ class RunLog:
         return "".join(self.lines)
 
     def start_file(self, path: Path) -> None:
-        """Go back to the snapshot's log, so that the steps done again appear once."""
+        """Rewrite the file from the snapshot's log, so that repeated steps appear only once."""
         write_text(path, self.text())
         self.path = path
 
@@ -40,12 +40,12 @@ class RunLog:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write("".join(lines))
         except OSError as error:
-            # The snapshot has the log too, and the next save will say more.
+            # Training can go on: the snapshot holds the log too, and a failed save is an error.
             print(f"No longer writing {self.path}: {error.strerror}.", flush=True)
             self.path = None
 
     def records(self, last: int = 0) -> list[dict[str, Any]]:
-        """All of them, or the last few."""
+        """Return the `last` records, or all of them by default."""
         return [read_record(line) for line in self.lines[-last:]]
 
     def last_epoch(self, steps: int) -> Epoch:
@@ -55,6 +55,6 @@ class RunLog:
 
 
 def read_record(line: str) -> dict[str, Any]:
-    # All records share one copy of each key. JSON has no NaN, so null stands for it.
+    # Interning lets all records share their keys. JSON has no NaN, so null stands for it.
     items = json.loads(line).items()
     return {sys.intern(key): math.nan if value is None else value for key, value in items}

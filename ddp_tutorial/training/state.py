@@ -1,4 +1,7 @@
-"""Everything that a run needs in order to carry on as if it had never stopped."""
+"""Everything that a run needs in order to resume as if it had never stopped.
+
+The dict keys in this file are stored in snapshots. docs/formats.md describes them.
+"""
 
 from collections import Counter
 from pathlib import Path
@@ -8,217 +11,286 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ddp_tutorial.data.batches import Batches
-from ddp_tutorial.data.randomness import generator_states, restore_generators, seed_generators
+from ddp_tutorial.data.batches import BatchSource
+from ddp_tutorial.data.randomness import get_rng_states, seed_rngs, set_rng_states
 from ddp_tutorial.errors import UsageError
-from ddp_tutorial.training.changes import ModelChanges
-from ddp_tutorial.training.layers import load_plain_state, named_weights, plain_name, plain_state
+from ddp_tutorial.training.data_fingerprint import Fingerprint, is_other_data, take_fingerprint
+from ddp_tutorial.training.hyperparameters import (
+    optimizer_hyperparameters,
+    overridden_hyperparameters,
+    saved_hyperparameters,
+    schedule_difference,
+    scheduler_hyperparameters,
+)
+from ddp_tutorial.training.layers import (
+    load_uncompiled_state_dict,
+    named_params,
+    uncompiled_name,
+    uncompiled_state_dict,
+)
+from ddp_tutorial.training.model_changes import ModelChanges
 from ddp_tutorial.training.runlog import RunLog
-from ddp_tutorial.training.settings import (
-    changed_schedule,
-    flattened,
-    optimizer_settings,
-    overruled_settings,
-    schedule_settings,
-)
-from ddp_tutorial.training.snapshot import START_AFRESH, portable
-from ddp_tutorial.training.stepper import Stepper
-from ddp_tutorial.world import rank_and_size
+from ddp_tutorial.training.snapshot import START_OVER, to_portable
+from ddp_tutorial.training.train_step import TrainStep
+from ddp_tutorial.world import on_rank_0, rank_and_size
 
-HOW_TO_CHANGE = (
-    "To change that, set it in on_epoch, or load the snapshot's ['model'] into the model "
-    "and train into another output folder."
-)
+KEEP_THE_WEIGHTS = "load the snapshot's ['model'] into the model and train into another folder"
 
 
 class RunState:
-    """Turns a run into a snapshot's contents, and back."""
+    """Converts a run to a snapshot's contents, and back."""
 
-    def __init__(self, stepper: Stepper, batches: Batches, seed: int, path: Path | None) -> None:
-        self.stepper, self.batches, self.seed, self.path = stepper, batches, seed, path
-        self.model, self.optimizer = stepper.replica.model, stepper.optimizer
-        self.log, self.changes = RunLog(), ModelChanges(self.model)
-        self.owes_on_epoch = False
-        self.first_groups = self.groups()
-        self.first_tuning: dict[str, Any] | None = None
+    def __init__(
+        self, train_step: TrainStep, batches: BatchSource, seed: int, path: Path | None
+    ) -> None:
+        self.train_step = train_step
+        self.batches = batches
+        self.seed = seed
+        self.path = path
+        self.model = train_step.model
+        self.optimizer = train_step.optimizer
+        self.log = RunLog()
+        self.model_changes = ModelChanges(self.model)
+        self.on_epoch_is_pending = False
+        self.initial_param_groups = self.param_group_names()
+        self.initial_hyperparameters: dict[str, Any] | None = None
+        self.data_fingerprints: dict[str, Fingerprint] = {}
         self.settings = {
             "global batch size": batches.global_batch_size,
             "seed": seed,
-            **batches.identity(),
-            "optimizer": type(stepper.optimizer).__name__,
-            "scheduler": type(stepper.scheduler).__name__,
+            **batches.resume_settings(),
+            "optimizer": type(train_step.optimizer).__name__,
+            "scheduler": type(train_step.scheduler).__name__,
         }
 
-    def groups(self) -> list[list[str | None]]:
-        """The names of the optimizer's weights; None for one that is not the model's."""
-        names = {id(weight): name for name, weight in named_weights(self.model).items()}
-        return [[names.get(id(w)) for w in g["params"]] for g in self.optimizer.param_groups]
+    def param_group_names(self) -> list[list[str | None]]:
+        """Return the names in each parameter group, with None for a parameter outside the model."""
+        names = {id(param): name for name, param in named_params(self.model).items()}
+        groups = self.optimizer.param_groups
+        return [[names.get(id(param)) for param in group["params"]] for group in groups]
 
-    def tuning(self) -> dict[str, Any]:
-        schedule = schedule_settings(self.stepper.scheduler)
-        for name, part in self.stepper.extra_state.items():
-            if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
-                schedule |= schedule_settings(part, prefix=f"{name}.")
-        return {"optimizer": optimizer_settings(self.optimizer.param_groups), "schedule": schedule}
+    def hyperparameters(self) -> dict[str, Any]:
+        schedule = scheduler_hyperparameters(self.train_step.scheduler)
+        for name, stateful in self.train_step.extra_state.items():
+            if isinstance(stateful, torch.optim.lr_scheduler.LRScheduler):
+                schedule |= scheduler_hyperparameters(stateful, prefix=f"{name}.")
+        optimizer = optimizer_hyperparameters(self.optimizer.param_groups)
+        return {"optimizer": optimizer, "schedule": schedule}
 
-    def contents(self) -> dict[str, Any]:
-        stepper = self.stepper
+    def update_data_fingerprint(self) -> None:
+        """Keep two, so that a run resumes on its data as built, or as on_epoch has left it."""
+        if self.path:
+            fingerprint = on_rank_0(lambda: take_fingerprint(self.batches))
+            self.data_fingerprints.setdefault("first", fingerprint)
+            self.data_fingerprints["now"] = fingerprint
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that is the same on all ranks."""
+        train_step = self.train_step
         return {
-            "model": state_of(self.model),
-            "optimizer": state_of(self.optimizer),
-            "scheduler": state_of(stepper.scheduler),
-            "scaler": state_of(stepper.scaler),
-            "extra state": {name: state_of(part) for name, part in stepper.extra_state.items()},
-            "outside weights": [w.detach() for w in stepper.replica.outside_weights()],
-            "groups": {"first": self.first_groups, "now": self.groups()},
-            "first tuning": self.first_tuning,
-            "tuning": self.tuning(),
-            "count a sample": stepper.count_a_sample,
-            "owes on_epoch": self.owes_on_epoch,
-            "step": stepper.steps,
+            "model": state_dict_of(self.model),
+            "optimizer": state_dict_of(self.optimizer),
+            "scheduler": state_dict_of(train_step.scheduler),
+            "scaler": state_dict_of(train_step.scaler),
+            "extra state": {
+                name: state_dict_of(stateful) for name, stateful in train_step.extra_state.items()
+            },
+            "outside weights": [
+                param.detach() for param in train_step.replica.params_outside_model()
+            ],
+            "groups": {"first": self.initial_param_groups, "now": self.param_group_names()},
+            "first tuning": self.initial_hyperparameters,
+            "tuning": self.hyperparameters(),
+            "count a sample": train_step.tokens_per_sample,
+            "owes on_epoch": self.on_epoch_is_pending,
+            "step": train_step.global_step,
             "settings": self.settings,
-            "layout": self.batches.layout(),
+            "layout": self.batches.mid_epoch_settings(),
+            "data fingerprint": self.data_fingerprints,
         }
 
-    def own_part(self) -> dict[str, Any]:
-        """What may differ between ranks."""
-        changes = portable(self.changes.state_dict())
-        return {"random": generator_states(self.stepper.device), "model changes": changes}
+    def rank_state_dict(self) -> dict[str, Any]:
+        """Return the state that may differ between ranks."""
+        return {
+            "random": get_rng_states(self.train_step.device),
+            "model changes": to_portable(self.model_changes.state_dict()),
+        }
 
-    def misfit(self, reason: str) -> UsageError:
-        return UsageError(f"{self.path} does not fit this run: {reason}. {START_AFRESH}")
+    def mismatch(self, reason: str, advice: str = START_OVER) -> UsageError:
+        return UsageError(f"{self.path} does not match this run: {reason}. {advice}")
 
-    def verify(self, snapshot: dict[str, Any]) -> None:
-        saved, ours = dict(snapshot["settings"]), dict(self.settings)
-        if snapshot["step"] % len(self.batches):
-            saved, ours = saved | snapshot.get("layout", {}), ours | self.batches.layout()
-        saved, ours = saved | shapes_in(snapshot["model"]), ours | shapes_in(state_of(self.model))
-        # Lazy weights, and some buffers, take their shape from what is loaded into them.
-        lazy = [name for name, weight in self.model.named_parameters() if is_lazy(weight)]
-        for name in (*lazy, *dict(self.model.named_buffers())):
-            if (key := f"the shape of {plain_name(name)}") in saved:
-                ours[key] = saved[key]
-        for name in ours | saved:
-            if ours.get(name) != saved.get(name):
-                there, here = saved.get(name, "absent"), ours.get(name, "absent")
-                raise self.misfit(f"{name} is {there} there and {here} here")
-        for name in snapshot.get("extra state", {}).keys() - self.stepper.extra_state.keys():
-            raise self.misfit(f"it has {name!r} in extra_state, which the next save would lose")
-        known: list = [[*map(Counter, groups)] for groups in snapshot.get("groups", {}).values()]
-        if known and [*map(Counter, self.first_groups)] not in known:
-            raise self.misfit("its optimizer has other weights, or other groups of them")
-        tuning = tuning_in(snapshot)
-        if change := changed_schedule(self.tuning(), snapshot.get("first tuning"), tuning):
-            raise UsageError(
-                f"{self.path} does not fit this run: {change}. Keep the schedule, or load the "
-                "snapshot's ['model'] into the model and train into another output folder."
+    def require_compatible(self, snapshot: dict[str, Any]) -> None:
+        self.require_same_settings(snapshot)
+
+        saved_fingerprints = snapshot.get("data fingerprint", {}).values()
+        differences = [
+            is_other_data(saved, self.data_fingerprints["now"]) for saved in saved_fingerprints
+        ]
+        if differences and all(differences):
+            raise self.mismatch(
+                "it was trained on other data, or with other preprocessing",
+                "If the data is generated or split at random, seed that. Otherwise use another "
+                f"output folder; to keep the weights, {KEEP_THE_WEIGHTS}.",
             )
 
-    def start(self) -> None:
+        for name in snapshot.get("extra state", {}).keys() - self.train_step.extra_state.keys():
+            raise self.mismatch(f"it has {name!r} in extra_state, which the next save would lose")
+
+        # The script may build the groups as the run began, or as on_epoch has left them.
+        saved_groups = [unordered(groups) for groups in snapshot.get("groups", {}).values()]
+        if saved_groups and unordered(self.initial_param_groups) not in saved_groups:
+            raise self.mismatch("its optimizer has other parameters, or other parameter groups")
+
+        difference = schedule_difference(
+            self.hyperparameters(), snapshot.get("first tuning"), saved_hyperparameters(snapshot)
+        )
+        if difference:
+            raise self.mismatch(difference, f"Keep the schedule, or {KEEP_THE_WEIGHTS}.")
+
+    def require_same_settings(self, snapshot: dict[str, Any]) -> None:
+        saved = dict(snapshot["settings"])
+        current = dict(self.settings)
+        is_mid_epoch = snapshot["step"] % len(self.batches) != 0
+        if is_mid_epoch:
+            saved |= snapshot.get("layout", {})
+            current |= self.batches.mid_epoch_settings()
+        saved |= tensor_shapes(snapshot["model"])
+        current |= tensor_shapes(state_dict_of(self.model))
+
+        # Lazy parameters, and some buffers, take their shape from what is loaded into them.
+        lazy_names = [name for name, param in self.model.named_parameters() if is_lazy(param)]
+        buffer_names = [name for name, _ in self.model.named_buffers()]
+        for key in map(shape_key, lazy_names + buffer_names):
+            if key in saved:
+                current[key] = saved[key]
+
+        for key in current | saved:
+            if current.get(key) != saved.get(key):
+                name = key.replace("steps an epoch", "the number of steps per epoch")
+                raise self.mismatch(
+                    f"{name} is {saved.get(key, 'absent')} in the snapshot "
+                    f"but {current.get(key, 'absent')} in this run"
+                )
+
+    def start_new_run(self) -> None:
         if self.path:
-            self.first_tuning = self.tuning()
-        self.restore_generators([])
+            self.initial_hyperparameters = self.hyperparameters()
+        self.restore_or_seed_rngs([])
 
     def load(self, snapshot: dict[str, Any]) -> list[str]:
-        """Returns what the user should be told."""
-        stepper, notes = self.stepper, self.notes_on(snapshot)
-        self.first_tuning = snapshot.get("first tuning")
+        """Restore the run, and return warnings for the user."""
+        train_step = self.train_step
+        warnings = self.resume_warnings(snapshot)
+        self.initial_hyperparameters = snapshot.get("first tuning")
+        if "data fingerprint" in snapshot:
+            self.data_fingerprints["first"] = snapshot["data fingerprint"]["first"]
         if "groups" in snapshot:
-            self.regroup(snapshot["groups"]["now"])
-            self.first_groups = snapshot["groups"]["first"]
-        parts = {
+            self.restore_param_groups(snapshot["groups"]["now"])
+            self.initial_param_groups = snapshot["groups"]["first"]
+
+        statefuls = {
             "model": self.model,
             "optimizer": self.optimizer,
-            "scheduler": stepper.scheduler,
-            "scaler": stepper.scaler,
+            "scheduler": train_step.scheduler,
+            "scaler": train_step.scaler,
         }
-        for name, part in parts.items():
+        for name, stateful in statefuls.items():
             if snapshot.get(name):  # A disabled scaler saves nothing.
-                self.load_part(name, part, snapshot[name])
-        if changes := snapshot.get("model changes"):
-            rank, size = rank_and_size()
-            self.load_part("model", self.changes, changes[rank if len(changes) == size else 0])
-        for name, state in snapshot.get("extra state", {}).items():
-            self.load_part(name, stepper.extra_state[name], state)
-        outside = zip(stepper.replica.outside_weights(), snapshot.get("outside weights", []))
-        for weight, values in outside:
-            if weight.shape != values.shape:
-                raise self.misfit("a weight outside the model has another shape")
-            weight.detach().copy_(values)
-        stepper.steps, stepper.count_a_sample = snapshot["step"], snapshot.get("count a sample", 0)
-        self.owes_on_epoch = snapshot.get("owes on_epoch", False)
+                self.load_state_dict_of(name, stateful, snapshot[name])
+        if changes_per_rank := snapshot.get("model changes"):
+            rank, world_size = rank_and_size()
+            changes = changes_per_rank[rank if len(changes_per_rank) == world_size else 0]
+            self.load_state_dict_of("model", self.model_changes, changes)
+        for name, state_dict in snapshot.get("extra state", {}).items():
+            self.load_state_dict_of(name, train_step.extra_state[name], state_dict)
+        outside_params = train_step.replica.params_outside_model()
+        for param, saved in zip(outside_params, snapshot.get("outside weights", [])):
+            if param.shape != saved.shape:
+                raise self.mismatch("a parameter outside the model has another shape")
+            param.detach().copy_(saved)
+
+        train_step.global_step = snapshot["step"]
+        train_step.tokens_per_sample = snapshot.get("count a sample", 0)
+        self.on_epoch_is_pending = snapshot.get("owes on_epoch", False)
         self.log.restore(snapshot["log"])
-        self.restore_generators(snapshot["random"])
-        return notes
+        self.restore_or_seed_rngs(snapshot["random"])
+        return warnings
 
-    def notes_on(self, snapshot: dict[str, Any]) -> list[str]:
-        notes = []
-        tuning = tuning_in(snapshot)
-        if overruled := overruled_settings(self.tuning(), snapshot.get("first tuning"), tuning):
-            notes.append(f"The saved optimizer wins: {'; '.join(overruled)}. {HOW_TO_CHANGE}")
-        saved = snapshot.get("extra state", {})
-        absent = [
-            f"extra_state[{name!r}]" for name in self.stepper.extra_state if name not in saved
-        ]
-        if changes := snapshot.get("model changes"):
-            absent += changes[0]["lost"]
-        if "outside weights" not in snapshot and self.stepper.replica.outside_weights():
-            absent.append("the weights outside the model")
-        if absent:
-            notes.append(f"Not in the snapshot, and so as the script made it: {', '.join(absent)}")
-        return notes
-
-    def regroup(self, groups: list[list[str | None]]) -> None:
-        """Give the optimizer its weights in the saved order, with any that the run added."""
-        if groups == self.first_groups:
-            return
-        weights, outside = named_weights(self.model), self.stepper.replica.outside_weights()
-        if sum(names.count(None) for names in groups) != len(outside):
-            raise self.misfit(
-                "the run left its optimizer with weights that are not the model's, by adding them "
-                "or replacing a layer. Make that change to both before calling fit"
-            )
-        # load_state_dict fills in each group's settings.
-        self.optimizer.param_groups[:] = [
-            {"params": [weights[name] if name else outside.pop(0) for name in names]}
-            for names in groups
-        ]
-
-    def load_part(self, name: str, part: Any, state: dict[str, Any]) -> None:
-        try:
-            if isinstance(part, nn.Module):
-                load_plain_state(part, state)
-            else:
-                part.load_state_dict(state)
-        except (ValueError, RuntimeError, KeyError) as error:
-            raise UsageError(
-                f"The {name} in {self.path} does not fit this run ({error}). {START_AFRESH}"
-            ) from None
-
-    def restore_generators(self, of_each_rank: list[dict]) -> None:
-        rank, size = rank_and_size()
-        if len(of_each_rank) == size:
-            restore_generators(of_each_rank[rank], self.stepper.device)
-        else:
-            seed_generators("rank", self.seed, rank, self.stepper.steps, device=self.stepper.device)
-
-
-def tuning_in(snapshot: dict[str, Any]) -> dict[str, Any]:
-    optimizer = optimizer_settings(snapshot["optimizer"]["param_groups"])
-    schedule = flattened(snapshot["scheduler"] or {})
-    return snapshot.get("tuning", {"optimizer": optimizer, "schedule": schedule})
-
-
-def state_of(part: Any) -> Any:
-    if isinstance(part, nn.Module):
-        return plain_state(part)
-    return None if part is None else part.state_dict()
-
-
-def shapes_in(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        f"the shape of {plain_name(name)}": (
-            () if is_lazy(value) else tuple(getattr(value, "shape", ()))
+    def resume_warnings(self, snapshot: dict[str, Any]) -> list[str]:
+        warnings = []
+        overridden = overridden_hyperparameters(
+            self.hyperparameters(), snapshot.get("first tuning"), saved_hyperparameters(snapshot)
         )
-        for name, value in state.items()
+        if overridden:
+            warnings.append(
+                f"The snapshot overrides the optimizer's settings: {'; '.join(overridden)}. "
+                f"To change that, set it in on_epoch, or {KEEP_THE_WEIGHTS}."
+            )
+        not_restored = [
+            f"extra_state[{name!r}]"
+            for name in self.train_step.extra_state
+            if name not in snapshot.get("extra state", {})
+        ]
+        if changes_per_rank := snapshot.get("model changes"):
+            not_restored += changes_per_rank[0]["lost"]
+        if "outside weights" not in snapshot and self.train_step.replica.params_outside_model():
+            not_restored.append("the parameters outside the model")
+        if not_restored:
+            warnings.append(f"Not in the snapshot, so not restored: {', '.join(not_restored)}")
+        return warnings
+
+    def restore_param_groups(self, saved_groups: list[list[str | None]]) -> None:
+        """Give the optimizer its parameters in the saved order, with any that the run added."""
+        if saved_groups == self.initial_param_groups:
+            return
+        params = named_params(self.model)
+        outside_params = self.train_step.replica.params_outside_model()
+        if sum(names.count(None) for names in saved_groups) != len(outside_params):
+            raise self.mismatch(
+                "the run gave its optimizer parameters that are not in the model, by adding them "
+                "or by replacing a layer. Make the same change before calling fit"
+            )
+        # The optimizer's load_state_dict() fills in each group's hyperparameters.
+        self.optimizer.param_groups[:] = [
+            {"params": [params[name] if name else outside_params.pop(0) for name in names]}
+            for names in saved_groups
+        ]
+
+    def load_state_dict_of(self, name: str, stateful: Any, state_dict: dict[str, Any]) -> None:
+        try:
+            if isinstance(stateful, nn.Module):
+                load_uncompiled_state_dict(stateful, state_dict)
+            else:
+                stateful.load_state_dict(state_dict)
+        except (ValueError, RuntimeError, KeyError) as error:
+            raise self.mismatch(f"its {name} cannot be loaded ({error})") from None
+
+    def restore_or_seed_rngs(self, states_per_rank: list[dict]) -> None:
+        """Saved RNG states are of use only to the same number of ranks."""
+        rank, world_size = rank_and_size()
+        device = self.train_step.device
+        if len(states_per_rank) == world_size:
+            set_rng_states(states_per_rank[rank], device)
+        else:
+            seed_rngs("rank", self.seed, rank, self.train_step.global_step, device=device)
+
+
+def state_dict_of(stateful: Any) -> Any:
+    if isinstance(stateful, nn.Module):
+        return uncompiled_state_dict(stateful)
+    return None if stateful is None else stateful.state_dict()
+
+
+def unordered(param_groups: list[list[str | None]]) -> list[Counter]:
+    return [Counter(names) for names in param_groups]
+
+
+def shape_key(name: str) -> str:
+    return f"the shape of {uncompiled_name(name)}"
+
+
+def tensor_shapes(state_dict: dict[str, Any]) -> dict[str, tuple]:
+    return {
+        shape_key(name): () if is_lazy(value) else tuple(getattr(value, "shape", ()))
+        for name, value in state_dict.items()
     }

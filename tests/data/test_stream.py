@@ -34,7 +34,7 @@ from support import ROOT
 MNIST = ROOT.parent / "shared/data/mnist"
 
 
-def picture(kind="png", size=(4, 4)):
+def encoded_image(kind="png", size=(4, 4)):
     file = io.BytesIO()
     Image.new("RGB", size, (255, 0, 0)).save(file, kind.replace("jpg", "jpeg"))
     return file.getvalue()
@@ -47,7 +47,9 @@ def foreign_shards(*counts, folder="shards", kind="png", **extra):
     for shard, count in enumerate(counts):
         with open(f"{folder}/s-{shard}.tar", "wb") as file, webdataset.TarWriter(file) as tar:
             for _, number in zip(range(count), numbers):
-                tar.write({"__key__": f"a/{number}", kind: picture(kind), "cls": number, **extra})
+                tar.write(
+                    {"__key__": f"a/{number}", kind: encoded_image(kind), "cls": number, **extra}
+                )
     return folder
 
 
@@ -79,7 +81,7 @@ def web(tmp_path):
     "counts, ranks, workers, batch",
     [((7,), 3, 2, 6), ((7,), 3, 2, 3), ((50, 3, 1), 3, 2, 9), ((5, 0, 9), 2, 0, 5)],
 )
-def test_awkward_corners_on_real_ranks(counts, ranks, workers, batch):
+def test_edge_cases_on_real_ranks(counts, ranks, workers, batch):
     foreign_shards(*counts)
 
     def read():
@@ -171,7 +173,7 @@ def test_a_hook_reads_other_keys_and_nothing_is_unpickled():
 
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("past_a_member", [0, 100, 520])
-def test_a_cut_shard_is_named(cli, web, indexed, past_a_member):
+def test_a_truncated_shard_is_named(cli, web, indexed, past_a_member):
     foreign_shards(4, 4)
     if indexed:
         cli("index", "shards")
@@ -212,7 +214,7 @@ def test_missing_extra_and_unsafe_entries(cli):
             labels("shards")
 
 
-def test_a_dropped_or_stalled_transfer_is_taken_up_again(cli, web, monkeypatch):
+def test_a_dropped_or_stalled_transfer_is_resumed(cli, web, monkeypatch):
     url, faults = web
     foreign_shards(30, 30)
     cli("index", "shards")

@@ -26,7 +26,7 @@ class Jittered:
         return (noise + index % 3).view(1, 4, 4), index % 3
 
 
-def jittered_picture(sample):
+def jittered_image(sample):
     return torch.rand(1, 4, 4) + np.random.rand() + int(sample["cls"]), int(sample["cls"])
 
 
@@ -39,7 +39,7 @@ def stored_run(kind, shards, out, die_after_saving=False):
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
         data = Jittered()
         if kind == "stream":
-            data = stream_shards(shards, global_batch_size=8, decode=jittered_picture)
+            data = stream_shards(shards, global_batch_size=8, decode=jittered_image)
 
         def die(*_):
             if die_after_saving and scheduler.last_epoch == LAST_SAVED_STEP:

@@ -1,4 +1,4 @@
-"""A small run with every moving part, for the tests of `fit`."""
+"""A small run that uses every feature, for the tests of `fit`."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ from ddp_tutorial import UsageError, fit, launch, load_images, process_group
 
 
 class Augmented(Dataset):
-    """Draws from all three generators."""
+    """Draws from the global RNGs of torch, NumPy and Python."""
 
     def __init__(self, count):
         self.images = Subset(load_images(), range(count))
@@ -27,7 +27,7 @@ class Augmented(Dataset):
         return image + 0.1 * (torch.rand(1) + np.random.rand() + random.random()), label
 
 
-class Noise(nn.Module):
+class AddNoise(nn.Module):
     def forward(self, inputs):
         return inputs + 0.01 * (np.random.randn() + random.gauss(0, 1)) * self.training
 
@@ -36,7 +36,7 @@ def train(data, *, noisy=False, hook=None, width=32, lr=0.05, **options):
     """Returns the weights and the log. `data` may be a function, to call inside the group."""
     with process_group(device="cpu", timeout=60) as world:
         torch.manual_seed(world.rank)  # fit must give the ranks the same start.
-        extras = [nn.BatchNorm1d(width), nn.Dropout(0.2), Noise()] if noisy else []
+        extras = [nn.BatchNorm1d(width), nn.Dropout(0.2), AddNoise()] if noisy else []
         layers = [nn.Linear(784, width), *extras, nn.GELU(), nn.Linear(width, 10)]
         model = nn.Sequential(nn.Flatten(), *layers)
         optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
@@ -53,6 +53,12 @@ def assert_same(ours, theirs, tolerance=0.0):
     assert [record["step"] for record in ours[1]] == list(range(1, len(theirs[1]) + 1))
     losses = [[record["loss"] for record in log] for _, log in (ours, theirs)]
     torch.testing.assert_close(*losses, atol=tolerance, rtol=0)
+
+
+def without_timings(log):
+    """The log without the keys that differ from run to run."""
+    timings = {"samples_per_second", "data_wait_fraction"}
+    return [{key: record[key] for key in record.keys() - timings} for record in log]
 
 
 def outcomes(run, nprocs):
@@ -91,7 +97,7 @@ def on_ranks(function, nprocs):
 
 
 def kill_in_step(optimizer, step):
-    """Of this process's own steps, counted from 1."""
+    """Kill this process in its `step`-th optimizer step, counted from 1."""
     steps = itertools.count(1)
     optimizer.register_step_post_hook(
         lambda *_: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == step else None

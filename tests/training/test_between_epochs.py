@@ -18,14 +18,14 @@ from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from ddp_tutorial import RankError, UsageError, fit
-from ddp_tutorial.training.guards import caught_stop_signals
+from ddp_tutorial.training.signals import catch_stop_signals
 from support import load
-from support.training import kill_in_step, on_ranks, tiny
+from support.training import kill_in_step, on_ranks, tiny, without_timings
 
 SHORT = {"epochs": 2, "global_batch_size": 8}
 
 
-def meddling_run(out, kill_step=None, kill_in_call=None):
+def run_with_invasive_on_epoch(out, kill_step=None, kill_in_call=None):
     """Three steps an epoch, and an on_epoch that changes all that it can reach."""
     _, data, _ = tiny(samples=36)
     backbone = nn.Sequential(nn.Linear(4, 40), nn.BatchNorm1d(40)).requires_grad_(False).eval()
@@ -82,19 +82,19 @@ def meddling_run(out, kill_step=None, kill_in_call=None):
     return *states, scale.detach(), [(record["loss"], record["lr"]) for record in log]
 
 
-def test_kills_before_in_and_after_a_meddling_on_epoch_change_nothing():
-    unbroken = on_ranks(partial(meddling_run, None), 3)
-    torch.testing.assert_close(unbroken[1][0], unbroken[0][0], atol=0, rtol=0)
-    for trouble in [{"kill_step": 4}, {"kill_in_call": 1}, {"kill_step": 3}, {"kill_step": 3}]:
+def test_kills_before_in_and_after_an_invasive_on_epoch_change_nothing():
+    uninterrupted = on_ranks(partial(run_with_invasive_on_epoch, None), 3)
+    torch.testing.assert_close(uninterrupted[1][0], uninterrupted[0][0], atol=0, rtol=0)
+    for kill in [{"kill_step": 4}, {"kill_in_call": 1}, {"kill_step": 3}, {"kill_step": 3}]:
         with pytest.raises(RankError, match="SIGKILL"):
-            on_ranks(partial(meddling_run, "out", **trouble), 3)
+            on_ranks(partial(run_with_invasive_on_epoch, "out", **kill), 3)
     assert load("out/snapshot.pt")["step"] == 10
-    resumed = on_ranks(partial(meddling_run, "out"), 3)
-    torch.testing.assert_close(resumed[0], unbroken[0], atol=0, rtol=0)
+    resumed = on_ranks(partial(run_with_invasive_on_epoch, "out"), 3)
+    torch.testing.assert_close(resumed[0], uninterrupted[0], atol=0, rtol=0)
     assert Path("calls-out").read_text() == Path("calls-None").read_text() == "0123"
 
 
-def test_an_on_epoch_that_changes_one_rank_s_optimizer_is_stopped():
+def test_an_on_epoch_that_changes_the_optimizer_of_one_rank_is_stopped():
     def run():
         model, data, optimizer = tiny()
 
@@ -131,7 +131,7 @@ def test_a_weight_that_on_epoch_parametrizes_is_still_averaged():
         lambda model: prune.l1_unstructured(model[0], "weight", 0.2),
     ],
 )
-def test_a_model_that_on_epoch_rebuilt_resumes_once_the_script_builds_it_so(change):
+def test_a_model_that_on_epoch_rebuilt_resumes_once_the_script_builds_it_that_way(change):
     def run(out, epochs, rebuilt=False):
         model, data, _ = tiny()
         model.append(nn.Softsign())
@@ -146,9 +146,9 @@ def test_a_model_that_on_epoch_rebuilt_resumes_once_the_script_builds_it_so(chan
         return fit(model, data, optimizer, out=out, on_epoch=on_epoch, **SHORT | {"epochs": epochs})
 
     run("out", 1)
-    with pytest.raises(UsageError, match="as it left it|absent there"):
+    with pytest.raises(UsageError, match="build the model that way|absent in the snapshot"):
         run("out", 2)
-    assert run("out", 2, rebuilt=True) == run(None, 2)
+    assert without_timings(run("out", 2, rebuilt=True)) == without_timings(run(None, 2))
 
 
 def test_changes_made_in_place_are_restored_or_named(capsys):
@@ -168,7 +168,7 @@ def test_changes_made_in_place_are_restored_or_named(capsys):
         return model.gain
 
     assert (run(1), run(2)) == (0.5, 0.25)
-    assert "as the script made it: config" in capsys.readouterr().out
+    assert "so not restored: config" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_changes_made_in_place_are_restored_or_named(capsys):
         ),
     ],
 )
-def test_a_changed_schedule_in_extra_state_is_refused(first, second):
+def test_a_changed_schedule_in_extra_state_is_rejected(first, second):
     def run(schedule, epochs):
         model, data, optimizer = tiny()
         scheduler = schedule(optimizer)
@@ -236,7 +236,7 @@ def test_odd_but_harmless_parts_are_left_alone(capsys):
     assert len(steps) == 6
 
 
-def test_what_a_snapshot_cannot_hold_is_refused_or_named(capsys):
+def test_what_a_snapshot_cannot_hold_is_rejected_or_named(capsys):
     def swap(*_):
         model[2] = nn.ReLU()
         model[0].register_forward_hook(lambda *_: None)
@@ -244,11 +244,11 @@ def test_what_a_snapshot_cannot_hold_is_refused_or_named(capsys):
     model, data, optimizer = tiny()
     fit(model, data, optimizer, out="out", on_epoch=swap, **SHORT | {"epochs": 1})
     model, data, optimizer = tiny()
-    with pytest.raises(UsageError, match="on_epoch made layer 2 ReLU"):
+    with pytest.raises(UsageError, match="on_epoch replaced layer 2 with ReLU"):
         fit(model, data, optimizer, out="out", **SHORT)
     model[2] = nn.ReLU()
     fit(model, data, optimizer, out="out", **SHORT)
-    assert "as the script made it: 0._forward_hooks" in capsys.readouterr().out
+    assert "so not restored: 0._forward_hooks" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
@@ -269,8 +269,8 @@ def test_a_signal_to_one_rank_in_on_epoch_stops_all_and_loses_no_call(number, ep
     assert on_ranks(partial(run, []), 2) == [[0, 1]] * 2
 
 
-def test_a_signal_after_the_last_meeting_still_ends_the_process():
-    with pytest.raises(SystemExit, match="143"), caught_stop_signals():
+def test_a_signal_after_the_last_sync_still_ends_the_process():
+    with pytest.raises(SystemExit, match="143"), catch_stop_signals():
         signal.raise_signal(signal.SIGTERM)
 
 
@@ -294,53 +294,55 @@ SCHEDULES = {
 
 @pytest.mark.parametrize("first_release", [False, True])
 @pytest.mark.parametrize("setting", SCHEDULES)
-def test_a_schedule_resumes_as_it_was_or_is_refused(setting, first_release, capsys):
+def test_a_schedule_resumes_as_it_was_or_is_rejected(setting, first_release, capsys):
     scheduled_run(partial(SCHEDULES[setting], 6), epochs=1)
     if first_release:
         older = {
             key: value for key, value in load("out/snapshot.pt").items() if "tuning" not in key
         }
         torch.save(older, "out/snapshot.pt")
-    with pytest.raises(UsageError, match=f"schedule's {setting} is .* there and .* here"):
+    with pytest.raises(UsageError, match=f"schedule's {setting} is .* in the snapshot but"):
         scheduled_run(partial(SCHEDULES[setting], 12), epochs=4)
     assert len(scheduled_run(partial(SCHEDULES[setting], 6), epochs=2)) == 6
-    assert first_release or "wins" not in capsys.readouterr().out
+    assert first_release or "overrides" not in capsys.readouterr().out
 
 
-def test_a_schedule_that_is_a_function_is_taken_up():
+def test_a_schedule_that_is_a_function_takes_effect():
     scheduled_run(lambda o: lr.LambdaLR(o, lambda step: 1 - step / 6), epochs=1)
     log = scheduled_run(lambda o: lr.LambdaLR(o, lambda step: 1 - step / 12), epochs=4)
     assert log[-1]["lr"] == pytest.approx(0.1 / 12)
 
 
 @pytest.mark.parametrize("schedule", [lambda o: None, lambda o: lr.ExponentialLR(o, 0.9)])
-def test_a_saved_setting_that_wins_is_named_with_the_way_to_change_it(schedule, capsys):
+def test_a_saved_setting_that_overrides_the_script_is_named_with_the_way_to_change_it(
+    schedule, capsys
+):
     scheduled_run(schedule, epochs=1)
     scheduled_run(schedule, epochs=2)
-    assert "wins" not in capsys.readouterr().out
+    assert "overrides" not in capsys.readouterr().out
     scheduled_run(schedule, epochs=3, lr=0.01, weight_decay=0.5)
-    said = capsys.readouterr().out
-    assert "lr stays 0.1, not 0.01" in said and "weight_decay stays 0, not 0.5" in said
-    assert "To change that" in said
+    printed = capsys.readouterr().out
+    assert "lr stays 0.1, not 0.01" in printed and "weight_decay stays 0, not 0.5" in printed
+    assert "To change that" in printed
 
 
-def test_the_same_objects_carry_on_in_a_second_call(capsys):
+def test_the_same_objects_resume_in_a_second_call(capsys):
     model, data, optimizer = tiny()
     options = {"scheduler": lr.CosineAnnealingWarmRestarts(optimizer, 3, 2), "out": "out"}
     for epochs in (1, 2, 4):
         log = fit(model, data, optimizer, **options, **SHORT | {"epochs": epochs})
-    assert len(log) == 12 and "wins" not in capsys.readouterr().out
+    assert len(log) == 12 and "overrides" not in capsys.readouterr().out
 
 
-def test_extra_state_and_the_optimizer_s_weights_are_never_silently_lost(capsys):
+def test_extra_state_and_optimizer_parameters_are_never_silently_lost(capsys):
     fit(*tiny(), out="out", **SHORT | {"epochs": 1})
     fit(*tiny(), out="out", extra_state={"teacher": nn.Linear(1, 1)}, **SHORT)
-    assert "as the script made it: extra_state['teacher']" in capsys.readouterr().out
+    assert "so not restored: extra_state['teacher']" in capsys.readouterr().out
     with pytest.raises(UsageError, match="'teacher' in extra_state"):
         fit(*tiny(), out="out", **SHORT)
     model, data, optimizer = tiny()
     optimizer.param_groups[0]["params"].pop()
-    with pytest.raises(UsageError, match="optimizer has other weights"):
+    with pytest.raises(UsageError, match="optimizer has other parameters"):
         fit(model, data, optimizer, out="out", extra_state={"teacher": nn.Linear(1, 1)}, **SHORT)
 
 
@@ -356,12 +358,12 @@ def test_plain_compiled_and_partly_compiled_models_share_a_snapshot():
         for epochs, form in enumerate(["whole", "part", "plain", "whole"], start=1):
             log = run("out", epochs, form)
             assert list(load("out/snapshot.pt")["model"]) == list(tiny()[0].state_dict())
-        assert log == run(None, 4, "plain")
+        assert without_timings(log) == without_timings(run(None, 4, "plain"))
 
     on_ranks(in_turns, 2)
 
 
-def test_a_flipped_bit_outside_the_checksummed_data_is_refused_or_harmless():
+def test_a_flipped_bit_outside_the_checksummed_data_is_rejected_or_harmless():
     model, data, optimizer = tiny()
     fit(model, data, optimizer, out="out", **SHORT)
     path = Path("out/snapshot.pt")
@@ -369,17 +371,17 @@ def test_a_flipped_bit_outside_the_checksummed_data_is_refused_or_harmless():
     with zipfile.ZipFile(path) as archive:
         entry = whole.rindex(b"PK\1\2", 0, whole.rindex(b"/data/0"))
         header = next(e.header_offset for e in archive.infolist() if e.filename.endswith("data/0"))
-    places = [*range(entry, entry + 46), *range(header, header + 30), *range(-22, 0)]
-    chance, refused = random.Random(0), 0
-    for place, bit in [(entry + 38, 4), *((place, chance.randrange(8)) for place in places)]:
-        spoilt = bytearray(whole)
-        spoilt[place] ^= 1 << bit
-        path.write_bytes(spoilt)
+    offsets = [*range(entry, entry + 46), *range(header, header + 30), *range(-22, 0)]
+    rng, rejected = random.Random(0), 0
+    for offset, bit in [(entry + 38, 4), *((offset, rng.randrange(8)) for offset in offsets)]:
+        damaged = bytearray(whole)
+        damaged[offset] ^= 1 << bit
+        path.write_bytes(damaged)
         again = tiny()
         try:
             fit(*again, out="out", **SHORT)
         except UsageError:
-            refused += 1
+            rejected += 1
         else:
             torch.testing.assert_close(again[0].state_dict(), model.state_dict(), atol=0, rtol=0)
-    assert refused > 20
+    assert rejected > 20

@@ -1,4 +1,4 @@
-"""Batches of any form, and figures in which only what counts is counted."""
+"""Batches of any form, and metrics that leave out ignored labels."""
 
 import copy
 import json
@@ -18,8 +18,8 @@ from ddp_tutorial import UsageError, evaluate, fit, stream_shards, train_epoch, 
 from ddp_tutorial.training.tensors import to_device
 from support.training import on_ranks, plain_batches, tiny
 
-CHANCE = torch.Generator().manual_seed(0)
-TEXTS = [torch.randint(1, 9, (2 + number * 5 % 11,), generator=CHANCE) for number in range(17)]
+GENERATOR = torch.Generator().manual_seed(0)
+TEXTS = [torch.randint(1, 9, (2 + number * 5 % 11,), generator=GENERATOR) for number in range(17)]
 
 
 def padded(texts, ignored=-100):
@@ -91,19 +91,21 @@ WAYS_TO_PAD = {
 
 # 17 texts in batches of 8 leave one text for the last step, so some ranks have none.
 @pytest.mark.parametrize("way", WAYS_TO_PAD)
-@pytest.mark.parametrize("ranks, pieces", [(1, 3), (2, 1), (3, 2)])
-def test_padded_texts_train_and_score_as_torch_s_mean_over_tokens(way, ranks, pieces):
+@pytest.mark.parametrize("ranks, micro_batches", [(1, 3), (2, 1), (3, 2)])
+def test_padded_texts_train_and_evaluate_with_the_mean_over_tokens(way, ranks, micro_batches):
     expected = plain_loop(reference := small_language_model(), mean_over_tokens, 17, 8)
 
     def run():
         model, (data, options) = small_language_model(), WAYS_TO_PAD[way]()
-        trained = with_fit(model, data, 8, accumulation_steps=pieces, **options)
+        trained = with_fit(model, data, 8, accumulation_steps=micro_batches, **options)
         return trained, evaluate(model, data, batch_size=5, **options)
 
-    for trained, score in on_ranks(run, ranks):
+    for trained, evaluation in on_ranks(run, ranks):
         torch.testing.assert_close(trained, expected, atol=1e-5, rtol=0)
-        assert score.loss == pytest.approx(mean_over_tokens(reference, range(17)).item(), abs=1e-5)
-        assert math.isnan(score.accuracy)
+        assert evaluation.loss == pytest.approx(
+            mean_over_tokens(reference, range(17)).item(), abs=1e-5
+        )
+        assert math.isnan(evaluation.accuracy)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -139,7 +141,7 @@ def test_the_log_and_the_epoch_weigh_steps_by_their_counts():
 
     labels[:] = -100
     assert math.isnan(evaluate(model, data).loss)
-    with pytest.raises(UsageError, match="Nothing in this epoch counted"):
+    with pytest.raises(UsageError, match="Every label in this epoch was ignored"):
         fit(model, data, optimizer, epochs=1, global_batch_size=8)
 
 
@@ -158,8 +160,8 @@ def pixel_losses(outputs, labels):
 )
 def test_ignored_pixels_are_found_in_losses_of_several_forms(make_loss_fn):
     outputs, labels = torch.randn(6, 3, 2, 2), torch.tensor([[0, 255], [2, 255]]).repeat(6, 1, 1)
-    score = evaluate(nn.Identity(), TensorDataset(outputs, labels), loss_fn=make_loss_fn())
-    assert score.loss == pytest.approx(cross_entropy(outputs, labels, ignore_index=255).item())
+    evaluation = evaluate(nn.Identity(), TensorDataset(outputs, labels), loss_fn=make_loss_fn())
+    assert evaluation.loss == pytest.approx(cross_entropy(outputs, labels, ignore_index=255).item())
 
 
 def test_the_losses_of_a_16_bit_model_are_not_added_in_16_bits():
@@ -172,10 +174,10 @@ def test_the_losses_of_a_16_bit_model_are_not_added_in_16_bits():
     assert record["loss"] == pytest.approx(evaluate(model, data).loss)
 
 
-def test_a_target_of_minus_100_counts_where_it_is_a_number_to_predict():
+def test_a_target_of_minus_100_counts_in_regression():
     data = TensorDataset(torch.zeros(2), torch.tensor([-100, 0]))
-    score = evaluate(nn.Identity(), data, loss_fn=lambda y, t: (y - t).abs())
-    assert (score.loss, score.count) == (50, 2)
+    evaluation = evaluate(nn.Identity(), data, loss_fn=lambda y, t: (y - t).abs())
+    assert (evaluation.loss, evaluation.count) == (50, 2)
 
 
 @pytest.mark.parametrize(
@@ -189,10 +191,10 @@ def test_a_target_of_minus_100_counts_where_it_is_a_number_to_predict():
 )
 def test_an_accuracy_that_does_not_fit_the_outputs_is_nan(outputs, labels):
     data = TensorDataset(outputs, torch.tensor(labels))
-    score = evaluate(
+    evaluation = evaluate(
         nn.Identity(), data, loss_fn=lambda y, t: mse_loss(y[:, 0], t.float(), reduction="none")
     )
-    assert math.isnan(score.accuracy) and score.count == 4
+    assert math.isnan(evaluation.accuracy) and evaluation.count == 4
 
 
 def test_fp16_does_not_overflow_on_long_samples():
@@ -206,6 +208,7 @@ def test_fp16_does_not_overflow_on_long_samples():
     torch.testing.assert_close(ours, with_fit(other, data, 8, precision="fp16"), atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_has_its_own_loss_on_any_number_of_ranks():
     def run(by_hand):
         from transformers import BatchEncoding, LlamaConfig, LlamaForCausalLM
@@ -230,9 +233,9 @@ def test_a_hugging_face_model_has_its_own_loss_on_any_number_of_ranks():
         options = {"collate_fn": collate, "batch_loss": batch_loss}
         expected = by_hand and plain_loop(copy.deepcopy(model), own_loss, 17, 8)
         trained = with_fit(model, TEXTS, 8, accumulation_steps=2, **options)
-        score = evaluate(model, TEXTS, batch_size=3, **options)
-        assert score.loss == pytest.approx(own_loss(model, range(17)).item(), abs=1e-5)
-        assert score.count == sum(len(text) - 1 for text in TEXTS)
+        evaluation = evaluate(model, TEXTS, batch_size=3, **options)
+        assert evaluation.loss == pytest.approx(own_loss(model, range(17)).item(), abs=1e-5)
+        assert evaluation.count == sum(len(text) - 1 for text in TEXTS)
         return trained, expected
 
     ((alone, expected),) = on_ranks(partial(run, by_hand=True), 1)
@@ -241,7 +244,7 @@ def test_a_hugging_face_model_has_its_own_loss_on_any_number_of_ranks():
         torch.testing.assert_close(trained, alone, atol=1e-5, rtol=0)
 
 
-def test_a_stream_of_dicts_with_a_collate_fn_that_draws():
+def test_a_stream_of_dicts_with_a_random_collate_fn():
     write_shards([(torch.zeros(1, 1, 1), number) for number in range(17)], "shards", 6)
 
     def collate(samples):
@@ -286,6 +289,6 @@ def test_every_tensor_of_a_batch_reaches_the_device():
         ({"collate_fn": lambda samples: {"x": samples}}, "pass batch_loss"),
     ],
 )
-def test_a_loss_of_the_wrong_form_is_refused(options, message):
+def test_a_loss_of_the_wrong_form_is_rejected(options, message):
     with pytest.raises(UsageError, match=message):
         fit(*tiny(), epochs=1, global_batch_size=8, **options)

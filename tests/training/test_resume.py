@@ -1,4 +1,4 @@
-"""Stopping `fit` in every way, and carrying on."""
+"""Stopping `fit` in every way, and resuming."""
 
 import json
 import os
@@ -26,13 +26,14 @@ from ddp_tutorial import (
     stream_shards,
     write_shards,
 )
-from ddp_tutorial.training import guards, snapshot
+from ddp_tutorial.training import lock, snapshot
 from support import eventually, load
 from support.stored_runs import LAST_SAVED_STEP, RANKS, stored_run
-from support.training import Augmented, assert_same, outcomes, train
+from support.training import Augmented, assert_same, outcomes, train, without_timings
 
 DATA = Subset(load_images(), range(1003))
 SNAPSHOT = Path("out/snapshot.pt")
+SLOW = pytest.mark.slow
 
 
 def signal_at(step, number=signal.SIGTERM, rank=0):
@@ -47,13 +48,13 @@ def logged(folder="out"):
     return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.slow
+@SLOW
 def test_twenty_kills_change_nothing():
     run = partial(train, Augmented(600), noisy=True, epochs=12, save_every_steps=3)
-    unbroken = launch(run, nprocs=3)[0]
-    chance = random.Random(0)
-    for target in sorted(chance.sample(range(1, 130), 20)):
-        victim, delay = chance.randrange(3), chance.uniform(0, 0.02)
+    uninterrupted = launch(run, nprocs=3)[0]
+    rng = random.Random(0)
+    for target in sorted(rng.sample(range(1, 130), 20)):
+        victim, delay = rng.randrange(3), rng.uniform(0, 0.02)
 
         def hook(world, step, target=target, victim=victim, delay=delay):
             if world.rank == victim and step >= target:
@@ -64,12 +65,14 @@ def test_twenty_kills_change_nothing():
             launch(partial(run, out="out", hook=hook), nprocs=3)
     assert 100 < load(SNAPSHOT)["step"] < 144
     for resumed in launch(partial(run, out="out"), nprocs=3):
-        assert_same(resumed, unbroken)
-    assert logged() == unbroken[1]
+        assert_same(resumed, uninterrupted)
+    assert without_timings(logged()) == without_timings(uninterrupted[1])
     assert sorted(os.listdir("out")) == [".lock", "log.jsonl", "snapshot.pt"]
 
 
-@pytest.mark.parametrize("number, rank", [(signal.SIGTERM, 0), (signal.SIGUSR1, 2)])
+@pytest.mark.parametrize(
+    "number, rank", [(signal.SIGTERM, 0), pytest.param(signal.SIGUSR1, 2, marks=SLOW)]
+)
 def test_a_signal_to_one_rank_and_its_workers_stops_all(number, rank):
     run = partial(train, Augmented(600), noisy=True, num_workers=2, precision="fp16")
     stopped = outcomes(partial(run, out="out", hook=signal_at(2, number, rank)), 3)
@@ -93,9 +96,9 @@ def test_a_second_signal_does_not_cut_the_save_short():
     assert load(SNAPSHOT)["step"] >= 3
 
 
-@pytest.mark.parametrize("pieces", [1, 3])
-def test_stop_on_three_ranks_and_resume_on_two(pieces):
-    run = partial(train, DATA, accumulation_steps=pieces)
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_stop_on_three_ranks_and_resume_on_two(micro_batches):
+    run = partial(train, DATA, accumulation_steps=micro_batches)
     outcomes(partial(run, out="out", hook=signal_at(2)), 3)
     resumed = launch(partial(run, out="out"), nprocs=2)[0]
     assert_same(resumed, train(DATA), 1e-5)
@@ -118,10 +121,10 @@ def test_with_a_folder_for_each_node_the_newest_snapshot_wins():
     assert (load("a/snapshot.pt")["step"], load("b/snapshot.pt")["step"]) == (20, 40)
     resumed = launch(partial(on_nodes, "ab", epochs=3, hook=never_before_41))
     assert_same(resumed[0], launch(partial(on_nodes, "cd", epochs=3))[0])
-    assert logged("a") == logged("c")
+    assert without_timings(logged("a")) == without_timings(logged("c"))
 
 
-def test_a_snapshot_travels_in_parcels():
+def test_a_snapshot_is_broadcast_in_chunks():
     """Under NCCL, whatever is broadcast passes through every GPU's memory."""
 
     def resume():
@@ -137,12 +140,14 @@ def test_a_snapshot_travels_in_parcels():
 
     train(DATA, out="out", width=2000, epochs=1, global_batch_size=1003)
     for sizes in launch(resume):
-        assert sum(sizes) > SNAPSHOT.stat().st_size > 3 * snapshot.PARCEL_BYTES
-        assert max(sizes) < snapshot.PARCEL_BYTES + 1000
+        assert sum(sizes) > SNAPSHOT.stat().st_size > 3 * snapshot.BROADCAST_CHUNK_BYTES
+        assert max(sizes) < snapshot.BROADCAST_CHUNK_BYTES + 1000
 
 
-@pytest.mark.parametrize("resample_steps", [None, 12])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "workers, resample_steps",
+    [(2, None), pytest.param(0, None, marks=SLOW), pytest.param(2, 12, marks=SLOW)],
+)
 def test_a_stream_resumes_in_mid_epoch(workers, resample_steps):
     write_shards(Subset(DATA, range(590)), "shards", 77)
     options = {"num_workers": workers, "shuffle_buffer": 40, "resample_steps": resample_steps}
@@ -152,7 +157,8 @@ def test_a_stream_resumes_in_mid_epoch(workers, resample_steps):
         with pytest.raises(RankError, match="SIGKILL"):
             launch(partial(run, out="out", hook=signal_at(step, signal.SIGKILL)), nprocs=3)
     assert all(
-        "number of ranks is 3 there" in text for text in outcomes(partial(run, out="out"), 2)
+        "number of ranks is 3 in the snapshot" in text
+        for text in outcomes(partial(run, out="out"), 2)
     )
     assert_same(launch(partial(run, out="out"), nprocs=3)[0], launch(run, nprocs=3)[0])
 
@@ -167,22 +173,30 @@ def flip_a_bit(data):
 
 
 @pytest.mark.parametrize(
-    "spoil, options, message",
+    "damage, options, message",
     [
-        (lambda path: os.truncate(path, 9000), {}, "cut, damaged"),
-        (lambda path: os.truncate(path, 0), {}, "cut, damaged"),
-        (lambda path: path.write_bytes(flip_a_bit(path.read_bytes())), {}, "cut, damaged"),
+        (lambda path: os.truncate(path, 9000), {}, "truncated, damaged"),
+        (lambda path: os.truncate(path, 0), {}, "truncated, damaged"),
+        (lambda path: path.write_bytes(flip_a_bit(path.read_bytes())), {}, "truncated, damaged"),
         (lambda path: torch.save(load(path) | {"log": Trap()}, path), {}, "not a snapshot"),
         (lambda path: torch.save(load(path)["model"], path), {}, "not written by fit"),
         (lambda path: torch.save(load(path) | {"format": 2}, path), {}, "newer format 2"),
-        (print, {"width": 16}, "shape of 1.weight is (32, 784) there and (16, 784) here"),
-        (print, {"global_batch_size": 40}, "global batch size is 50 there and 40 here"),
-        (print, {"seed": 1}, "seed is 0 there"),
+        (
+            print,
+            {"width": 16},
+            "shape of 1.weight is (32, 784) in the snapshot but (16, 784) in this run",
+        ),
+        (
+            print,
+            {"global_batch_size": 40},
+            "global batch size is 50 in the snapshot but 40 in this run",
+        ),
+        (print, {"seed": 1}, "seed is 0 in the snapshot"),
     ],
 )
-def test_a_wrong_snapshot_is_refused_on_every_rank_and_left_alone(spoil, options, message):
+def test_a_wrong_snapshot_is_rejected_on_every_rank_and_left_alone(damage, options, message):
     train(DATA, out="out", epochs=1)
-    spoil(SNAPSHOT)
+    damage(SNAPSHOT)
     before = SNAPSHOT.read_bytes(), logged()
     for outcome in outcomes(partial(train, DATA, out="out", **options), 2):
         assert outcome.startswith("UsageError") and message in outcome
@@ -227,21 +241,21 @@ def test_nan_on_one_rank_stops_all_and_keeps_the_last_good_snapshot(poison, mess
     assert load(SNAPSHOT)["step"] == 4
 
 
-def test_a_second_job_in_the_same_folder_is_refused():
+def test_a_second_job_in_the_same_folder_is_rejected():
     def wait_for_the_other(world, step):
         Path("running").touch()
-        eventually(Path("refused").exists)
+        eventually(Path("rejected").exists)
 
     def second():
-        guards.LOCK_PATIENCE = 0.2
+        lock.LOCK_TIMEOUT = 0.2
         return train(DATA, out="out", lr=1.0)
 
     with ThreadPoolExecutor() as pool:
         first = pool.submit(launch, partial(train, DATA, out="out", hook=wait_for_the_other))
         eventually(Path("running").exists)
-        refusals = outcomes(second, 2)
-        Path("refused").touch()
-    assert all("Another job is writing in out" in text for text in refusals)
+        errors = outcomes(second, 2)
+        Path("rejected").touch()
+    assert all("Another job is writing in out" in text for text in errors)
     assert_same((load(SNAPSHOT)["model"], logged()), first.result()[0])
 
 
@@ -274,7 +288,7 @@ def test_files_of_format_1_still_open():
 
 
 @pytest.mark.parametrize("kind", ["augmented", "stream"])
-def test_a_mid_epoch_snapshot_of_the_first_release_reaches_that_release_s_weights(
+def test_a_mid_epoch_snapshot_of_format_1_reaches_the_weights_that_its_release_did(
     kind, capsys, monkeypatch
 ):
     # Each processor's fastest kernels round in their own way, so take those that all can run.

@@ -21,7 +21,7 @@ from support.training import Augmented, assert_same, outcomes, train
 
 def train_under(method, data, **options):
     multiprocessing.set_start_method(method, force=True)
-    # tqdm's own lock would start Python's resource tracker early. Standalone scripts have no tqdm.
+    # tqdm's own lock would start Python's resource tracker early. A node may lack tqdm.
     tqdm.set_lock(threading.RLock())
     return train(data, noisy=True, epochs=1, **options)
 

@@ -1,4 +1,4 @@
-"""Whatever is trained is averaged, zeroed and saved; what cannot be is refused at once."""
+"""Whatever is trained is averaged, zeroed and saved; what fit cannot do is rejected at once."""
 
 import copy
 import os
@@ -57,16 +57,23 @@ def test_weights_outside_the_model_and_unfrozen_in_mid_epoch_match_a_plain_loop(
         assert weights[-1] == 1
 
 
-@pytest.mark.parametrize("pieces", [1, 2])
-def test_an_unused_weight_is_named_before_any_step_or_else_handled(pieces):
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_an_unused_weight_is_named_before_any_step_or_else_handled(micro_batches):
     def run():
         model, data, optimizer = tiny()
         model.spare = nn.Parameter(torch.ones(1))
         before = copy.deepcopy(model.state_dict())
         with pytest.raises(UsageError, match="spare got no gradient.*find_unused_parameters"):
-            fit(model, data, optimizer, accumulation_steps=pieces, **SHORT)
+            fit(model, data, optimizer, accumulation_steps=micro_batches, **SHORT)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-        fit(model, data, optimizer, accumulation_steps=pieces, find_unused_parameters=True, **SHORT)
+        fit(
+            model,
+            data,
+            optimizer,
+            accumulation_steps=micro_batches,
+            find_unused_parameters=True,
+            **SHORT,
+        )
         assert not torch.equal(model[0].weight, before["0.weight"])
         return model.state_dict()
 
@@ -182,7 +189,7 @@ def sgd(model, **options):
 
 
 lr = torch.optim.lr_scheduler
-REFUSALS = {
+UNSUPPORTED = {
     "needs a closure": lambda model: {"optimizer": torch.optim.LBFGS(model.parameters())},
     "one optimizer": lambda model: {"optimizer": [sgd(model)]},
     "from this model's parameters": lambda model: {"optimizer": sgd(copy.deepcopy(model))},
@@ -197,7 +204,7 @@ REFUSALS = {
         "precision": "fp16",
     },
     "model.float": lambda model: {"optimizer": sgd(nn.Linear(4, 3).half()), "precision": "fp16"},
-    "no values yet": lambda model: {"model": nn.Linear(4, 3, device="meta")},
+    "is uninitialized": lambda model: {"model": nn.Linear(4, 3, device="meta")},
     "dataset is a Rows": lambda model: {"dataset": Rows()},
     "limit is 4,294,967,296": lambda model: {"dataset": Huge()},
     "test set is a Rows": lambda model: {"test_set": Rows()},
@@ -209,17 +216,17 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("message", REFUSALS)
-def test_what_fit_cannot_do_is_refused_before_the_first_step(message):
+@pytest.mark.parametrize("message", UNSUPPORTED)
+def test_what_fit_cannot_do_is_rejected_before_the_first_step(message):
     model, data, optimizer = tiny()
     before = copy.deepcopy(model.state_dict())
     arguments = {"model": model, "dataset": data, "optimizer": optimizer, "out": "out", **SHORT}
     with pytest.raises(UsageError, match=message):
-        fit(**arguments | REFUSALS[message](model))
+        fit(**arguments | UNSUPPORTED[message](model))
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_sharded_models_and_optimizers_are_refused():
+def test_sharded_models_and_optimizers_are_rejected():
     def run():
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.optim import ZeroRedundancyOptimizer
