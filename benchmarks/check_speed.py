@@ -1,4 +1,4 @@
-"""The verdict on train_ddp.py, against one epoch of it under torchrun on as many ranks.
+"""Checking train_ddp.py, compared with one epoch of it under torchrun on as many ranks.
 
 python benchmarks/check_speed.py [ROUNDS]
 

@@ -3,7 +3,7 @@
 python benchmarks/gpu_speed.py [ROUNDS]
 
 All get the same model, Dataset, batch and optimizer, and no loader workers. A hook on the optimizer
-times the same steps of each, so starting up, evaluating and saving are in nobody's figure.
+times the same steps of each, so starting up, evaluating and saving are not measured.
 """
 
 import importlib.util
@@ -24,8 +24,8 @@ from torchvision.models import resnet50
 from ddp_tutorial import fit, launch
 
 TEMPLATES = Path(__file__).parents[1] / "scripts/templates"
-IS_REHEARSAL = "STAND_IN_GPUS" in os.environ
-SIDE, BATCH, WARM_UP, STEPS = (32, 4, 1, 4) if IS_REHEARSAL else (224, 32, 15, 65)
+IS_SIMULATED = "STAND_IN_GPUS" in os.environ
+IMAGE_SIZE, BATCH, WARM_UP, STEPS = (32, 4, 1, 4) if IS_SIMULATED else (224, 32, 15, 65)
 LR = 0.001
 
 
@@ -39,7 +39,7 @@ def build_model():
 
 
 def build_data():
-    pixels = torch.randint(256, (STEPS * BATCH, 3, SIDE, SIDE), dtype=torch.uint8)
+    pixels = torch.randint(256, (STEPS * BATCH, 3, IMAGE_SIZE, IMAGE_SIZE), dtype=torch.uint8)
     labels = torch.randint(10, (len(pixels),))
     return TensorDataset(pixels, labels), TensorDataset(pixels[:BATCH], labels[:BATCH])
 
@@ -95,19 +95,19 @@ CONTENDERS = {  # Each with the package that it needs.
 }
 
 
-def samples_a_second(contender):
-    moments = []
+def samples_per_second(contender):
+    step_times = []
 
-    def note_step(optimizer, *_):
-        if len(moments) + 1 in (WARM_UP, STEPS):
+    def record_step(optimizer, *_):
+        if len(step_times) + 1 in (WARM_UP, STEPS):
             assert optimizer.param_groups[0]["params"][0].is_cuda
             torch.cuda.synchronize()
-        moments.append(time.perf_counter())
+        step_times.append(time.perf_counter())
 
-    register_optimizer_step_post_hook(note_step)
+    register_optimizer_step_post_hook(record_step)
     contender()
-    assert len(moments) == STEPS
-    return BATCH * (STEPS - WARM_UP) / (moments[STEPS - 1] - moments[WARM_UP - 1])
+    assert len(step_times) == STEPS
+    return BATCH * (STEPS - WARM_UP) / (step_times[STEPS - 1] - step_times[WARM_UP - 1])
 
 
 def main(rounds):
@@ -116,11 +116,11 @@ def main(rounds):
     for _ in range(rounds):
         for name in present:
             options = {"nprocs": 1, "quiet": True, "timeout": 300}
-            speeds[name] += launch(samples_a_second, CONTENDERS[name][0], **options)
+            speeds[name] += launch(samples_per_second, CONTENDERS[name][0], **options)
 
-    if IS_REHEARSAL:
-        print("A rehearsal on the stand-in: these figures say nothing about a GPU.\n")
-    print(f"| ResNet-50, {SIDE} pixels, batch {BATCH} | Samples a second | Of the plain loop |")
+    if IS_SIMULATED:
+        print("CUDA is simulated, so these figures say nothing about a GPU.\n")
+    print(f"| ResNet-50, {IMAGE_SIZE} pixels, batch {BATCH} | Samples/s | Of the plain loop |")
     print("|---|---|---|")
     for name, (_, needs) in CONTENDERS.items():
         if name not in speeds:

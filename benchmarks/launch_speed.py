@@ -24,7 +24,7 @@ ACCELERATE = {
     "notebook_launcher": {},
     "notebook_launcher(monitor_interval=0.01)": {"monitor_interval": 0.01},
 }
-CALLS_A_ROUND = {"launch": 5, **dict.fromkeys(ACCELERATE, 5), SPAWN: 1}
+CALLS_PER_ROUND = {"launch": 5, **dict.fromkeys(ACCELERATE, 5), SPAWN: 1}
 READING_SECONDS = 20
 
 
@@ -79,7 +79,7 @@ def main(rounds: int) -> None:
             text=True,
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
         )
-        for name in CALLS_A_ROUND
+        for name in CALLS_PER_ROUND
     }
 
     def call(name: str) -> float:
@@ -90,7 +90,7 @@ def main(rounds: int) -> None:
     seconds = {name: [] for name in kernels}
     first = {name: call(name) for name in kernels}
     for _ in range(rounds):
-        for name, calls in CALLS_A_ROUND.items():
+        for name, calls in CALLS_PER_ROUND.items():
             seconds[name] += [call(name) for _ in range(calls)]
     for kernel in kernels.values():
         kernel.communicate()

@@ -49,7 +49,7 @@ def main(rounds: int) -> None:
                 assert sum(samples) == 20 * 1024
                 results.append(sum(samples) / max(seconds))
         peaks = [launch(read_an_epoch, ours, shards[:count])[0][2] / 2**20 for count in (4, 40)]
-    print("| Reader | Samples a second, median | Range |\n|---|---|---|")
+    print("| Reader | Samples per second, median | Range |\n|---|---|---|")
     for name, results in zip(("`stream_shards`", "plain webdataset"), speeds.values()):
         spread = f"{min(results):,.0f} to {max(results):,.0f}"
         print(f"| {name} | {statistics.median(results):,.0f} | {spread} |")

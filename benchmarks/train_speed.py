@@ -145,7 +145,7 @@ CONTENDERS = {
 
 
 def measure(contender, name, batch=BATCH, ranks=2):
-    """The slower rank's samples a second, and the trained model's loss."""
+    """The slower rank's samples per second, and the trained model's loss."""
 
     def on_each_rank():
         data = OwnDataset(SAMPLES[name])
@@ -174,7 +174,7 @@ def main(rounds):
             speed, _ = measure(with_fit, "cnn", 128, ranks)
             scaling[ranks].append(speed)
 
-    print("| Samples a second | MLP | `fit` is | Loss | CNN | `fit` is | Loss |")
+    print("| Samples per second | MLP | `fit` is | Loss | CNN | `fit` is | Loss |")
     print("|---" * 7 + "|")
     for label in CONTENDERS:
         cells = []
@@ -188,7 +188,7 @@ def main(rounds):
         print(f"| {label} | {' | '.join(cells)} |")
 
     gain = statistics.median(scaling[2]) / statistics.median(scaling[1])
-    print(f"\nThe CNN at batch 128 a rank: {summary(scaling[1])} on one rank, ", end="")
+    print(f"\nThe CNN at batch 128 per rank: {summary(scaling[1])} on one rank, ", end="")
     print(f"{summary(scaling[2])} on two, {gain:.2f}×.")
     for name in SAMPLES:
         ratios = launch(fit_over_tuned_loop, name, quiet=True)[0]

@@ -24,8 +24,10 @@ def has_nvidia_driver() -> bool:
 
 def pip_has_own_sources() -> bool:
     """A mirror or a folder of wheels is somebody's decision on where packages come from."""
-    talkative = os.environ | {"PIP_QUIET": "0"}  # A quiet pip lists nothing.
-    listed = subprocess.run([*PIP, "config", "list"], env=talkative, capture_output=True, text=True)
+    environment = os.environ | {"PIP_QUIET": "0"}  # A quiet pip lists nothing.
+    listed = subprocess.run(
+        [*PIP, "config", "list"], env=environment, capture_output=True, text=True
+    )
     return bool(SOURCE_SETTING.search(listed.stdout))
 
 

@@ -1,4 +1,4 @@
-"""`make test-gpu`: every test that one GPU can run, then the timings, as a table for the docs.
+"""`make test-gpu`: every test that one GPU can run, then the timings.
 
 It installs nothing and needs no network. The tests mostly wait for Python and CUDA to start, so
 several run at once, each in a pytest of its own.
@@ -21,9 +21,9 @@ from ddp_tutorial.machine import usable_cores
 ROOT = Path(__file__).parents[1]
 FILES = ["tests/test_gpu_templates.py", "tests/test_gpu.py", "tests/test_gpu_refusals.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-q", "--tb=short"]
-LONGEST_TEST = 600
-MOST_AT_ONCE = 8
-BYTES_A_TEST = 4 * 2**30  # Two ranks' CUDA contexts, or one ResNet-50.
+TEST_TIMEOUT = 600
+MAX_PARALLEL_TESTS = 8
+GPU_BYTES_PER_TEST = 4 * 2**30  # Two ranks' CUDA contexts, or one ResNet-50.
 
 
 def collect() -> list[str]:
@@ -41,9 +41,9 @@ def run_test(name: str) -> str:
         report = Path(folder, "report.xml")
         command = [*PYTEST, name, f"--junitxml={report}", f"--basetemp={folder}/work"]
         try:
-            done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_TEST)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=TEST_TIMEOUT)
         except subprocess.TimeoutExpired:
-            return f"**failed**: no end after {LONGEST_TEST} s"
+            return f"**failed**: timed out after {TEST_TIMEOUT} s"
         if done.returncode:
             print(done.stdout + done.stderr, file=sys.stderr)
             return "**failed**"
@@ -59,14 +59,14 @@ def describe_machine() -> str:
 
 def main() -> int:
     if not torch.cuda.is_available():
-        sys.exit("torch sees no GPU here. To rehearse on a stand-in: make test-gpu STAND_IN_GPUS=1")
+        sys.exit("torch sees no GPU here. To simulate one: make test-gpu STAND_IN_GPUS=1")
     os.chdir(ROOT)
-    began, names = time.monotonic(), collect()
-    fit_on_gpu = torch.cuda.get_device_properties(0).total_memory // BYTES_A_TEST
-    at_once = max(1, min(MOST_AT_ONCE, usable_cores(), fit_on_gpu))
+    start, names = time.monotonic(), collect()
+    fit_on_gpu = torch.cuda.get_device_properties(0).total_memory // GPU_BYTES_PER_TEST
+    parallel_tests = max(1, min(MAX_PARALLEL_TESTS, usable_cores(), fit_on_gpu))
     print(f"{describe_machine()}\n\n| Test | Result |\n|---|---|", flush=True)
     failed = False
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(parallel_tests) as pool:
         for name, result in zip(names, pool.map(run_test, names)):
             title, _, case = name.partition("::test_")[2].removesuffix("]").partition("[")
             label = title.replace("_", " ") + (f" (`{case}`)" if case else "")
@@ -74,7 +74,7 @@ def main() -> int:
             failed |= result.startswith("**failed")
     print(flush=True)
     failed |= subprocess.run([sys.executable, "benchmarks/gpu_speed.py"]).returncode != 0
-    print(f"\nAll this took {(time.monotonic() - began) / 60:.1f} minutes.")
+    print(f"\nAll this took {(time.monotonic() - start) / 60:.1f} minutes.")
     return 1 if failed else 0
 
 

@@ -16,7 +16,7 @@ jobs:
       - run: make lint
       - run: make test ARGS=--slow
 
-  # Every launch imports torch afresh on a Mac, so the whole suite would take hours.
+  # Every launch imports torch again on a Mac, so the whole suite would take hours.
   macos:
     runs-on: macos-latest
     timeout-minutes: 90
