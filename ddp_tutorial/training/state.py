@@ -130,7 +130,7 @@ class RunState:
             raise self.mismatch(
                 "it was trained on other data, or with other preprocessing",
                 "If the data is generated or split at random, seed that. Otherwise use another "
-                f"output folder; to keep the weights, {KEEP_THE_WEIGHTS}.",
+                "output folder. To keep the weights, load the snapshot's ['model'] first.",
             )
 
         for name in snapshot.get("extra state", {}).keys() - self.train_step.extra_state.keys():
