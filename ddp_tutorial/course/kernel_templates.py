@@ -30,6 +30,9 @@ def export_template(name: str, folder: str | Path) -> str:
 
     The cells come from the kernel's history, because the notebook file may be unsaved, renamed or
     a copy. A different file that is already at the path is kept as NAME.1.bak.
+
+    Raises UsageError if a part has not been run, if it was edited and saved since it ran, if it
+    uses a name that no part defines, or if another cell has redefined one of its functions.
     """
     kernel = get_ipython()
     if not kernel:
