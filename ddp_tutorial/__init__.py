@@ -1,7 +1,7 @@
 """Helpers for a hands-on course on PyTorch DistributedDataParallel.
 
-Names load on first use, so a training script never imports the notebook tools and the command
-line answers without waiting for torch.
+Each name is imported on first use. A training script therefore never imports the notebook tools,
+and the command line starts without waiting for torch.
 """
 
 from importlib import import_module
@@ -58,10 +58,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = import_module(f"{__name__}.{_MODULES[name]}")
+    module = import_module(f"{__name__}.{_MODULES[name]}")
     if name in ("launch", "check_script"):
         import_module(f"{__name__}.launching.processes").warm_up()
-    return getattr(home, name)
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The `ddp-tutorial` command. Each subcommand imports what it needs, so the rest start fast."""
+"""The `ddp-tutorial` command. Each subcommand imports what it needs, to keep start-up fast."""
 
 import argparse
 import os
@@ -54,12 +54,12 @@ def index(args: argparse.Namespace) -> bool:
 
 
 def job(args: argparse.Namespace) -> bool:
-    sys.stdout.buffer.write(job_file(args).encode())  # UTF-8 and LF, whatever this machine uses.
+    sys.stdout.buffer.write(job_file(args).encode())  # Always UTF-8 with LF line endings.
     return True
 
 
 def check(args: argparse.Namespace) -> bool:
-    sys.exit(run_check(args))  # It has three outcomes.
+    sys.exit(run_check(args))  # The checker has more exit codes than success and failure.
 
 
 def doctor(args: argparse.Namespace) -> bool:
@@ -80,19 +80,24 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(action: Callable[[argparse.Namespace], bool], text: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(
+        subparser = commands.add_parser(
             action.__name__, help=text, description=text, allow_abbrev=False
         )
-        added.set_defaults(action=action)
-        return added
+        subparser.set_defaults(action=action)
+        return subparser
 
-    add = command(init, "copy the course into a folder; never overwrites").add_argument
+    add = command(init, "copy the course into a folder, keeping existing files").add_argument
     add("folder", metavar="DIR", type=Path)
 
-    lesson_help = "a number such as 04, or a notebook's path; all lessons if left out"
+    lesson_help = "a number such as 04, or a notebook's path; default: all lessons"
     add = command(run, "execute lessons, and write the book and the slides to build/").add_argument
     add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
-    add("--jobs", metavar="N", type=int, help="lessons at a time; by default, as many as fit")
+    add(
+        "--jobs",
+        metavar="N",
+        type=int,
+        help="how many lessons to run at once; default: one per core and per 3.3 GB of free memory",
+    )
 
     add = command(export, "write the saved lessons' scripts and templates to scripts/").add_argument
     add("lessons", metavar="LESSON", nargs="*", help=lesson_help)
@@ -100,23 +105,21 @@ def make_parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE", type=Path, help="write this file instead")
     add("--template", action="store_true", help="only the template, which is plain PyTorch")
 
-    add = command(shard, "pack a data set into WebDataset shards, with an index").add_argument
+    add = command(shard, "pack a dataset into WebDataset shards, with an index").add_argument
     add("source", metavar="SOURCE", help="sample, synthetic, mnist, fashion-mnist or a folder")
     add("folder", metavar="DIR", type=Path)
     add("--split", choices=("train", "test"), default="train")
     add("--samples-per-shard", "--samples_per_shard", metavar="N", type=int, default=1000)
 
-    indexing = command(index, "count the samples of shards that others wrote")
-    indexing.epilog = "For a token, set DDP_TUTORIAL_HEADERS='Authorization: Bearer TOKEN'."
+    indexing = command(index, "write an index of sample counts for existing shards")
+    indexing.epilog = "To authenticate, set DDP_TUTORIAL_HEADERS='Authorization: Bearer TOKEN'."
     add = indexing.add_argument
     add("shards", metavar="SHARDS", nargs="+", help="files, folders, URLs or brace patterns")
-    add("-o", "--output", metavar="FILE", type=Path, help="instead of index.json beside them")
+    add("-o", "--output", metavar="FILE", type=Path, help="default: index.json beside the shards")
 
-    add_check_arguments(command(check, "run a DDP script on CPU ranks, and find its silent faults"))
+    add_check_arguments(command(check, "run a DDP script on CPU ranks, and find silent bugs"))
     add_job_arguments(command(job, "print a job file for Slurm, Kubernetes or Kubeflow"))
-    command(
-        doctor, "check this machine (under torchrun, the job), and say how to fix what is wrong"
-    )
+    command(doctor, "diagnose this machine, or the whole job under torchrun, and suggest fixes")
     return parser
 
 

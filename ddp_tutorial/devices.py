@@ -1,4 +1,14 @@
-"""Choosing between GPUs and the CPU, in the same way on every rank."""
+"""Choose between GPUs and the CPU, so that every rank makes the same choice.
+
+Each rank describes itself in a small dict, its "device info". The ranks exchange these as JSON
+before the process group exists. The keys are:
+
+    requested   "auto", "cpu" or "cuda"
+    host        the host name
+    index       the CUDA device index that the rank would use, or None
+    gpu         a string that identifies that physical GPU, or None
+    error       (cause, fix), present only if the GPU does not work
+"""
 
 import socket
 from collections import Counter
@@ -16,37 +26,39 @@ CU126_BUILD = (
 )
 
 
-def device_offer(wanted: str, local_rank: int) -> dict:
-    """What this rank asks for, and which GPU it would take. It does not touch that GPU yet."""
-    if wanted not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"Unknown device {wanted!r}. Use auto, cpu or cuda.")
-    offer = {"wanted": wanted, "host": socket.gethostname(), "index": None, "gpu": None}
-    if wanted == "cpu" or torch.cuda.device_count() == 0:
-        return offer
+def device_info(requested: str, local_rank: int) -> dict:
+    """Describe the device that this rank would use, without creating a CUDA context on it."""
+    if requested not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"Unknown device {requested!r}. Use auto, cpu or cuda.")
+    info = {"requested": requested, "host": socket.gethostname(), "index": None, "gpu": None}
+    if requested == "cpu" or torch.cuda.device_count() == 0:
+        return info
     try:
-        torch.cuda.init()  # Where is_available() would only say no, this says why.
+        torch.cuda.init()  # Unlike is_available(), this raises an error that gives the reason.
     except RuntimeError as error:
-        return offer | {"fault": explain_cuda_error(error)}
+        return info | {"error": explain_cuda_error(error)}
     index = local_rank % torch.cuda.device_count()
     gpu: Any = torch.cuda.get_device_properties(index)
-    # A scheduler may show each rank only its own GPU, as number 0. Some AMD cards have no UUID.
-    identity = f"{gpu.uuid} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"
-    return offer | {"index": index, "gpu": identity}
+    # The index does not identify a GPU, because a scheduler may show each rank its own GPU as
+    # cuda:0. The PCI address is included because some AMD GPUs have no UUID.
+    gpu_id = f"{gpu.uuid} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"
+    return info | {"index": index, "gpu": gpu_id}
 
 
-def tried_offer(offer: dict) -> dict:
-    """The offer after one real operation, since torch also lists GPUs that it cannot run on."""
+def probe_gpu(info: dict) -> dict:
+    """Run one operation on the GPU, because torch also lists GPUs that it cannot use."""
     try:
-        torch.cuda.set_device(offer["index"])
-        torch.ones(1, device=torch.device("cuda", offer["index"])).item()
+        torch.cuda.set_device(info["index"])
+        torch.ones(1, device=torch.device("cuda", info["index"])).item()
     except RuntimeError as error:
-        return offer | {"fault": explain_cuda_error(error)}
-    return offer
+        return info | {"error": explain_cuda_error(error)}
+    return info
 
 
 def explain_cuda_error(error: RuntimeError) -> tuple[str, str]:
-    """The cause, and the fix."""
-    reason, build = str(error).partition("\n")[0], f"this torch (CUDA {torch.version.cuda})"
+    """Return the cause of the error and its fix."""
+    reason = str(error).partition("\n")[0]
+    build = f"this torch (CUDA {torch.version.cuda})"
     if "driver on your system is too old" in reason:
         fix = f"Update the driver, or if it is 525 or later: {CU126_BUILD}"
         return f"the NVIDIA driver is too old for {build}", fix
@@ -55,48 +67,52 @@ def explain_cuda_error(error: RuntimeError) -> tuple[str, str]:
         if (gpu.major, gpu.minor) < (7, 5):
             fix = f"Use the image {CU126_IMAGE}, or: {CU126_BUILD}"
             return f"the {gpu.name} is too old for {build}", fix
-        return f"{build} has no code for the {gpu.name}", "Install a build for a newer CUDA."
-    return f"the GPU cannot be used ({reason})", "See whether nvidia-smi shows it working and free."
+        return f"{build} has no kernels for the {gpu.name}", "Install a build for a newer CUDA."
+    return f"the GPU cannot be used ({reason})", "Check with nvidia-smi that it works and is free."
 
 
-def gpu_shortage(offers: list[dict]) -> str | None:
-    """Why the ranks cannot have a working GPU each, or None if they can."""
-    for offer in offers:
-        if "fault" in offer:
-            cause, fix = offer["fault"]
-            return f"On {offer['host']}, {cause}. {fix}"
-    for host, ranks in Counter(offer["host"] for offer in offers).items():
-        gpus = len({offer["gpu"] for offer in offers if offer["host"] == host} - {None})
-        if gpus == 0:
+def why_not_cuda(infos: list[dict]) -> str | None:
+    """Explain why the ranks cannot each have a working GPU. Return None if they can."""
+    for info in infos:
+        if "error" in info:
+            cause, fix = info["error"]
+            return f"On {info['host']}, {cause}. {fix}"
+    ranks_per_host = Counter(info["host"] for info in infos)
+    for host, num_ranks in ranks_per_host.items():
+        num_gpus = len({info["gpu"] for info in infos if info["host"] == host} - {None})
+        if num_gpus == 0:
             return f"PyTorch sees no GPU on {host}. Use a node that has one, or --device cpu."
-        if gpus < ranks:
-            noun = "GPU" if gpus == 1 else "GPUs"
+        if num_gpus < num_ranks:
+            noun = "GPU" if num_gpus == 1 else "GPUs"
             return (
-                f"{ranks} ranks on {host} but {gpus} {noun}. "
-                f"Use --nproc-per-node={gpus}, or --device cpu."
+                f"{num_ranks} ranks on {host} but {num_gpus} {noun}. "
+                f"Use --nproc-per-node={num_gpus}, or --device cpu."
             )
     return None
 
 
-def choose_device(offers: list[dict], rank: int) -> torch.device:
-    """All ranks pass the same offers, so all choose the same kind of device, or all refuse."""
-    wanted = {offer["wanted"] for offer in offers}
-    if "cpu" in wanted and "cuda" in wanted:
+def choose_device(infos: list[dict], rank: int) -> torch.device:
+    """Given the same `infos`, all ranks choose the same device type or raise the same error."""
+    requested = {info["requested"] for info in infos}
+    if "cpu" in requested and "cuda" in requested:
         raise UsageError("Some ranks ask for cpu and some for cuda. Give all the same --device.")
-    shortage = gpu_shortage(offers)
-    if shortage is None:
-        return torch.device("cuda", offers[rank]["index"])
-    if "cuda" in wanted:
-        raise UsageError(shortage)
-    if rank == 0 and any(offer["gpu"] or "fault" in offer for offer in offers):
-        print(f"All ranks use the CPU: {shortage}", flush=True)
+    reason = why_not_cuda(infos)
+    if reason is None:
+        return torch.device("cuda", infos[rank]["index"])
+    if "cuda" in requested:
+        raise UsageError(reason)
+    if rank == 0 and any(info["gpu"] or "error" in info for info in infos):
+        print(f"All ranks use the CPU: {reason}", flush=True)
     return torch.device("cpu")
 
 
-def agree_on_device(offer: dict, rank: int, exchange: Callable[[dict], list[dict]]) -> torch.device:
-    """`exchange` takes this rank's offer, and returns every rank's."""
-    offers = exchange(offer)
-    # Trying a GPU takes some of its memory for good, so first make sure that it is this rank's.
-    if gpu_shortage(offers) is None:
-        offers = exchange(tried_offer(offer))
-    return choose_device(offers, rank)
+def agree_on_device(
+    info: dict, rank: int, all_gather: Callable[[dict], list[dict]]
+) -> torch.device:
+    """Choose this rank's device. `all_gather` takes this rank's info and returns every rank's."""
+    infos = all_gather(info)
+    # A probe creates a CUDA context, which holds GPU memory until the process exits. So a rank
+    # probes its GPU only once it knows that no other rank will use the same one.
+    if why_not_cuda(infos) is None:
+        infos = all_gather(probe_gpu(info))
+    return choose_device(infos, rank)

@@ -1,4 +1,4 @@
-"""Errors that the user can fix."""
+"""The exception for errors that the user can fix."""
 
 
 class UsageError(ValueError):

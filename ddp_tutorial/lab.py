@@ -1,6 +1,6 @@
-"""The one import of a lesson: what serves the classroom. `lab_names.py` lists it.
+"""The tools that the lessons use. `course/lab_names.py` lists them.
 
-Names load on first use, so a lesson waits only for what it takes.
+Each name is imported on first use, so a lesson waits only for the modules that it needs.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""How much of this machine the process may really use."""
+"""The cores and memory that this process may use, given its affinity mask and cgroup limits."""
 
 import math
 import os
@@ -14,7 +14,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, in both layouts: any can set a limit."""
+    """Yield this process's cgroup (v1 or v2) and its ancestors. Any of them can set a limit."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -24,23 +24,23 @@ def cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def usable_cores() -> int:
-    """The cores left by the affinity mask (Slurm, taskset) and by a CPU quota (containers)."""
+    """Count the cores that the affinity mask (Slurm) and the CPU quota (containers) allow."""
     if hasattr(os, "sched_getaffinity"):
         limits = [len(os.sched_getaffinity(0))]
     else:
         limits = [os.cpu_count() or 1]
     for folder in cgroup_folders("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # No such file, or "max".
-                words = " ".join((folder / name).read_text() for name in files).split()
-                quota, period = map(int, words)
+            with suppress(OSError, ValueError):  # The file is missing, or the quota is "max".
+                fields = " ".join((folder / name).read_text() for name in files).split()
+                quota, period = map(int, fields)
                 if quota > 0:
                     limits.append(math.ceil(quota / period))
     return min(limits)
 
 
 def usable_memory() -> int:
-    """Bytes: the machine's memory, or the control group's limit if that is lower."""
+    """Return the machine's memory in bytes, or the cgroup's limit if that is lower."""
     import psutil
 
     limits = [psutil.virtual_memory().total]

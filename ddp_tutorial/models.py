@@ -9,9 +9,13 @@ MODEL_NAMES = ("mlp", "cnn", "resnet18", "resnet34", "resnet50", "resnet101", "r
 
 
 def make_model(name: str = "mlp", *, classes: int = 10) -> nn.Module:
-    """A classifier with fresh weights, drawn from torch's global random generator."""
+    """Build an untrained classifier. Its weights are initialized from torch's global RNG.
+
+    `mlp` and `cnn` take 1 x 28 x 28 images. The ResNets are torchvision's, and also accept
+    greyscale images.
+    """
     if name == "mlp":
-        # GELU has no kink, so two runs that differ only by rounding stay close.
+        # Unlike ReLU, GELU is smooth, so two runs that differ only by rounding stay close.
         return nn.Sequential(
             nn.Flatten(), nn.Linear(28 * 28, 128), nn.GELU(), nn.Linear(128, classes)
         )
@@ -42,5 +46,5 @@ def grey_to_colour(_model: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tens
 
 
 def input_shape(name: str) -> tuple[int, int, int]:
-    """The channels, height and width to which photographs are brought for this model."""
+    """Return the (channels, height, width) to which images are resized for this model."""
     return (3, 224, 224) if name.startswith("resnet") else (1, 28, 28)

@@ -1,3 +1,5 @@
+"""`ddp-tutorial doctor`, on healthy machines and on simulated broken ones."""
+
 import os
 import platform
 import shutil
@@ -10,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ddp_tutorial import doctor, launch
+from ddp_tutorial import RankError, doctor, launch
 from ddp_tutorial.cluster import preflight
 from ddp_tutorial.course import gpus
 from ddp_tutorial.lab import run, usable_gpus
@@ -41,14 +43,14 @@ def test_each_finding_has_its_fix(cli, monkeypatch, tmp_path):
 
 @pytest.fixture
 def machine_with(monkeypatch):
-    """Give the doctor's ranks these GPUs."""
+    """Return a function that makes the doctor's ranks see simulated GPUs."""
 
     def install(*cards, driver_error=None, nccl_error=None):
-        def try_own_gpu():
-            from ddp_tutorial.course.gpus import try_own_gpu
+        def probe_local_gpu():
+            from ddp_tutorial.course.gpus import probe_local_gpu
 
             pretend_gpus(*cards, driver_error=driver_error)
-            return try_own_gpu()
+            return probe_local_gpu()
 
         def sum_over_ranks(device):
             from ddp_tutorial.doctor import sum_over_ranks
@@ -60,7 +62,7 @@ def machine_with(monkeypatch):
 
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join("5678"[: len(cards)]))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
-        monkeypatch.setattr(gpus, "try_own_gpu", try_own_gpu)
+        monkeypatch.setattr(gpus, "probe_local_gpu", probe_local_gpu)
         monkeypatch.setattr(doctor, "sum_over_ranks", sum_over_ranks)
 
     return install
@@ -93,6 +95,18 @@ def test_a_lesson_hides_the_gpus_that_it_cannot_use(cards, still_visible, machin
     assert ("the V100 is too old" in capsys.readouterr().out) == ("V100" in cards)
 
 
+def nccl_error(last_error):
+    return f"NCCL error in: NCCLUtils.cpp:93, unhandled error\nLast error:\n{last_error}"
+
+
+def test_an_nccl_failure_is_reported_with_its_cause(cli, machine_with):
+    machine_with("A100", "A100", nccl_error=nccl_error("Duplicate GPU detected"))
+    code, out, _ = cli("doctor")
+    message, advice = out.partition("FAIL")[2].splitlines()[:2]
+    assert code == 1 and message.endswith("NCCL failed: Duplicate GPU detected") and "MIG" in advice
+    assert "1 + 2 = 3 over gloo" in out and "firewall" not in out
+
+
 @pytest.mark.parametrize(
     "last_error, fix",
     [
@@ -103,20 +117,18 @@ def test_a_lesson_hides_the_gpus_that_it_cannot_use(cards, still_visible, machin
         ("Something new", "NCCL_DEBUG=WARN"),
     ],
 )
-def test_a_failed_nccl_start_is_named(last_error, fix, cli, machine_with):
-    error = f"NCCL error in: NCCLUtils.cpp:93, unhandled error\nLast error:\n{last_error}"
-    machine_with("A100", "A100", nccl_error=error)
-    code, out, _ = cli("doctor")
-    fact, advice = out.partition("FAIL")[2].splitlines()[:2]
-    assert code == 1 and fact.endswith(f"NCCL failed: {last_error}") and fix in advice
-    assert "1 + 2 = 3 over gloo" in out and "firewall" not in out
+def test_each_nccl_error_has_its_own_fix(last_error, fix, monkeypatch):
+    error = RankError("rank 0 failed first.", 0, nccl_error(last_error))
+    monkeypatch.setattr(doctor, "all_reduce_on", raising(error))
+    finding = doctor.two_ranks_over_nccl()
+    assert finding.fatal and finding.message == f"NCCL failed: {last_error}" and fix in finding.fix
 
 
 @pytest.mark.parametrize(
     "is_cuda_build, visible, cause",
     [(False, None, "CPU build"), (True, "", "VISIBLE_DEVICES is ''"), (True, None, "--gpus all")],
 )
-def test_a_driver_with_no_gpu_in_sight(is_cuda_build, visible, cause, monkeypatch):
+def test_a_driver_with_no_visible_gpu_is_explained(is_cuda_build, visible, cause, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_cuda_build)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -132,9 +144,9 @@ def raising(error):
     return fail
 
 
-def test_windows_is_sent_to_wsl(monkeypatch, capsys):
+def test_windows_users_are_told_to_use_wsl(monkeypatch, capsys):
     no_libuv = RuntimeError("use_libuv was requested but PyTorch was built without libuv support")
-    platform.platform(terse=True)  # Python remembers the answer, and so will not ask Windows.
+    platform.platform(terse=True)  # Cache the answer before sys.platform is patched.
     with monkeypatch.context() as windows:
         windows.setattr(launcher, "loopback_store", raising(no_libuv))
         windows.setattr(doctor, "why_no_gpu", lambda: doctor.Finding("GPUs", "none"))
@@ -180,7 +192,7 @@ def test_the_real_cuda_runtime_on_an_old_driver(monkeypatch):
     assert "note GPUs        the NVIDIA driver is too old" in out and "firewall" not in out
 
 
-# Made from the formats in libnccl.
+# These lines follow the format strings in libnccl.
 INFINIBAND_LOG = """\
 a:7:7 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/IB [RO]; OOB eth0:10.0.0.1<0>
 a:7:7 [0] NCCL INFO Using network IB

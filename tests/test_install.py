@@ -1,6 +1,8 @@
-"""`make install` chooses torch's CPU build. The index here is a stand-in, on loopback."""
+"""What `make` installs. The package index in these tests is a mock on loopback."""
 
+import importlib.metadata
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -12,16 +14,17 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from ddp_tutorial.launching.shell import free_port
 from support import ROOT, require
 
 TOOL = "tools/install_cpu_torch.py"
-pytestmark = pytest.mark.skipif(
+needs_cpu_only_linux = pytest.mark.skipif(
     sys.platform != "linux" or runpy.run_path(str(ROOT / TOOL))["has_nvidia_driver"](),
     reason="needs Linux with no NVIDIA driver",
 )
-# A project that pip can install with no index: its build only hands over a finished wheel.
+# A project that pip can install with no index: its build backend copies a ready wheel.
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """
 import glob, shutil
@@ -36,7 +39,7 @@ def write_wheel(folder, name, version, needs=()):
     Path(folder).mkdir(parents=True, exist_ok=True)
     info = f"{name}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-    metadata += ["Provides-Extra: dev", *(f"Requires-Dist: {need}" for need in needs)]
+    metadata += ["Provides-Extra: frameworks", *(f"Requires-Dist: {need}" for need in needs)]
     with zipfile.ZipFile(f"{folder}/{name}-{version}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}/__init__.py", "")
         wheel.writestr(f"{info}/METADATA", "\n".join(metadata))
@@ -46,7 +49,7 @@ def write_wheel(folder, name, version, needs=()):
 
 @pytest.fixture(autouse=True)
 def plain_pip(monkeypatch):
-    """pip has no settings, and a request to any other host goes to a closed port."""
+    """Clear pip's settings, and send requests for any other host to a closed local port."""
     for name in list(os.environ):
         if name.upper().startswith(("PIP_", "MAKE")) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
@@ -68,7 +71,7 @@ def index(tmp_path):
 
 
 def make_install(index, needs=()):
-    """Returns make's output, and the packages that it installed."""
+    """Run `make install`. Return its output and the packages that it installed."""
     require(shutil.which("make"), "make")
     Path("tools").mkdir(exist_ok=True)
     for name in ("Makefile", TOOL):
@@ -83,6 +86,37 @@ def make_install(index, needs=()):
     return done.stdout, {name for name in installed if name.startswith(("torch", "course"))}
 
 
+def extras_installed_by(target):
+    """Return the extras that `make TARGET` would install in a new checkout."""
+    require(shutil.which("make"), "make")
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, name)
+    commands = subprocess.check_output(["make", "--dry-run", target], text=True)
+    pip_commands = [line for line in commands.splitlines() if "pip install" in line]
+    matches = [re.search(r"pip install -e '\.\[(\w+)\]'$", line) for line in pip_commands]
+    assert all(matches), pip_commands
+    return {match[1] for match in matches}
+
+
+@pytest.mark.parametrize("target", ["lab", "run"])
+def test_learners_do_not_get_the_linters_or_browser_tools(target):
+    assert extras_installed_by(target) == {"frameworks"}
+    requirements = [Requirement(text) for text in importlib.metadata.requires("ddp-tutorial")]
+    installed = {
+        requirement.name
+        for requirement in requirements
+        if not requirement.marker or requirement.marker.evaluate({"extra": "frameworks"})
+    }
+    assert {"torch", "lightning"} <= installed
+    assert not installed & {"ruff", "mypy", "playwright", "pytest"}
+
+
+@pytest.mark.parametrize("target", ["test", "lint", "test-cluster"])
+def test_developers_get_the_dev_extra(target):
+    assert "dev" in extras_installed_by(target)
+
+
+@needs_cpu_only_linux
 @pytest.mark.slow
 def test_the_cpu_build_is_installed_and_kept(index):
     output, installed = make_install(index, needs=["torch>=2.11", "torchvision"])
@@ -90,17 +124,21 @@ def test_the_cpu_build_is_installed_and_kept(index):
     assert "no NVIDIA driver" in output and "Could not" not in output
 
 
+@needs_cpu_only_linux
 @pytest.mark.slow
-def test_an_index_that_cannot_be_reached_is_reported_and_make_goes_on():
+def test_an_unreachable_index_is_reported_and_make_continues():
     closed = f"http://127.0.0.1:{free_port()}"
     output, installed = make_install(closed)
     assert installed == {"course-1.0"} and f"Could not get the CPU build from {closed}" in output
 
 
+@needs_cpu_only_linux
 @pytest.mark.parametrize(
     "reason", ["none", "driver", "variable", "quiet variable", "file", "asked", "installed"]
 )
-def test_reasons_to_leave_the_choice_to_pip(reason, monkeypatch, tmp_path):
+def test_the_cpu_index_is_used_only_when_nothing_else_decides_the_build(
+    reason, monkeypatch, tmp_path
+):
     pip_calls, run = [], subprocess.run
 
     def run_all_but_installs(command, **options):

@@ -1,3 +1,5 @@
+"""`process_group`, the choice of device, and the count of usable cores."""
+
 import os
 import time
 
@@ -10,10 +12,13 @@ from ddp_tutorial.devices import choose_device
 from ddp_tutorial.world import on_rank_0
 
 
-def offers(*gpus, wanted="auto"):
+def infos(*gpus, requested="auto"):
     """One "host:gpu" for each rank; "host:" for a rank that sees none."""
     pairs = [text.split(":") for text in gpus]
-    return [{"wanted": wanted, "host": h, "gpu": g or None, "index": 0} for h, g in pairs]
+    return [
+        {"requested": requested, "host": host, "gpu": gpu or None, "index": 0}
+        for host, gpu in pairs
+    ]
 
 
 @pytest.mark.parametrize(
@@ -25,8 +30,8 @@ def offers(*gpus, wanted="auto"):
         (["a:", "a:"], "cpu"),
     ],
 )
-def test_all_ranks_choose_alike(gpus, kind, capsys):
-    assert {choose_device(offers(*gpus), rank).type for rank in range(len(gpus))} == {kind}
+def test_all_ranks_choose_the_same_device_type(gpus, kind, capsys):
+    assert {choose_device(infos(*gpus), rank).type for rank in range(len(gpus))} == {kind}
     idle_gpus = kind == "cpu" and gpus != ["a:", "a:"]
     assert capsys.readouterr().out.count("All ranks use the CPU") == idle_gpus
 
@@ -34,10 +39,10 @@ def test_all_ranks_choose_alike(gpus, kind, capsys):
 def test_too_few_gpus_is_an_error_on_every_rank():
     for rank in range(4):
         with pytest.raises(UsageError, match="4 ranks on a but 2 GPUs. Use --nproc-per-node=2"):
-            choose_device(offers("a:0", "a:1", "a:0", "a:1", wanted="cuda"), rank)
+            choose_device(infos("a:0", "a:1", "a:0", "a:1", requested="cuda"), rank)
 
 
-def test_nodes_that_ask_for_different_devices_are_refused():
+def test_ranks_that_request_different_devices_are_rejected():
     def disagree():
         with process_group(device=["cpu", "cuda"][int(os.environ["RANK"])]):
             pass
@@ -46,7 +51,7 @@ def test_nodes_that_ask_for_different_devices_are_refused():
         launch(disagree)
 
 
-def test_without_a_launcher_the_world_is_one_and_ends_cleanly():
+def test_without_a_launcher_the_world_size_is_1_and_the_group_is_destroyed():
     for _ in range(2):
         with process_group(device="cpu") as world:
             assert (world.rank, world.size, world.local_rank) == (0, 1, 0)
@@ -66,14 +71,14 @@ def test_without_a_launcher_the_world_is_one_and_ends_cleanly():
         ),
     ],
 )
-def test_half_set_variables(variables, message, monkeypatch):
+def test_incomplete_or_invalid_variables_are_named(variables, message, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=message), process_group():
         pass
 
 
-def test_a_used_store_serves_a_new_group_whichever_rank_is_late():
+def test_a_store_can_be_reused_for_a_new_group_whichever_rank_is_late():
     def join_repeatedly():
         totals = []
         for late in (0, 1, 2, 0):
@@ -87,17 +92,17 @@ def test_a_used_store_serves_a_new_group_whichever_rank_is_late():
     assert launch(join_repeatedly, nprocs=3, timeout=60) == [[3] * 4] * 3
 
 
-def test_rank_0_shares_its_result_and_its_refusal():
-    def refuse():
+def test_on_rank_0_broadcasts_its_result_or_its_error():
+    def reject():
         raise UsageError("no")
 
-    def ask():
+    def call_on_rank_0():
         with process_group(device="cpu"):
             with pytest.raises(UsageError, match="no"):
-                on_rank_0(refuse)
+                on_rank_0(reject)
             return on_rank_0(os.getpid), os.getpid()
 
-    (shared_0, pid_0), (shared_1, _) = launch(ask)
+    (shared_0, pid_0), (shared_1, _) = launch(call_on_rank_0)
     assert shared_0 == shared_1 == pid_0
 
 

@@ -1,1 +1,1 @@
-"""Finding, running, exporting and publishing lessons, and their plots and exercises."""
+"""Find, run, export and publish the lessons. Their plots and exercises are here too."""

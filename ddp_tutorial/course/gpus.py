@@ -1,38 +1,41 @@
-"""Which of this machine's GPUs work. Ranks try them, so the kernel holds no memory on any."""
+"""Find out which GPUs work. Child processes probe them, so the notebook holds no GPU memory."""
 
 import os
 
 import torch
 
-from ddp_tutorial.devices import device_offer, tried_offer
+from ddp_tutorial.devices import device_info, probe_gpu
 from ddp_tutorial.launching.launcher import launch
 
 
-def try_own_gpu() -> dict:
-    offer = device_offer("auto", int(os.environ["LOCAL_RANK"]))
-    if "fault" in offer:
-        return offer
-    return tried_offer(offer) | {"name": torch.cuda.get_device_name(offer["index"])}
+def probe_local_gpu() -> dict:
+    info = device_info("auto", int(os.environ["LOCAL_RANK"]))
+    if "error" in info:
+        return info
+    return probe_gpu(info) | {"name": torch.cuda.get_device_name(info["index"])}
 
 
-def try_each_gpu() -> list[dict]:
-    """For each GPU that torch lists, its "name", or a "fault": the cause and the fix."""
+def probe_all_gpus() -> list[dict]:
+    """Return a dict for each visible GPU, with its "name" or an "error" of (cause, fix)."""
     count = torch.cuda.device_count()
-    return launch(try_own_gpu, nprocs=count, timeout=120, quiet=True) if count else []
+    if count == 0:
+        return []
+    return launch(probe_local_gpu, nprocs=count, timeout=120, quiet=True)
 
 
 def usable_gpus() -> int:
-    """How many GPUs torch can compute on. Says why if it cannot use one, and hides that one.
+    """Return the number of GPUs on which an operation succeeds.
 
-    Plain PyTorch trusts every GPU that it sees, and so do the scripts that a lesson starts.
+    If a GPU does not work, print the cause and the fix, and remove it from CUDA_VISIBLE_DEVICES.
+    Otherwise plain PyTorch code, such as the scripts that a lesson starts, would try to use it.
     """
-    gpus = try_each_gpu()
-    working = [index for index, gpu in enumerate(gpus) if "fault" not in gpu]
+    gpus = probe_all_gpus()
+    working = [index for index, gpu in enumerate(gpus) if "error" not in gpu]
     if len(working) == len(gpus):
         return len(gpus)
-    for cause, fix in dict.fromkeys(gpu["fault"] for gpu in gpus if "fault" in gpu):
-        print(f"This lesson does without a GPU, because {cause}.\nTo use it: {fix}")
-    every_gpu = ",".join(map(str, range(len(gpus))))
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu).split(",")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in working)
+    for cause, fix in dict.fromkeys(gpu["error"] for gpu in gpus if "error" in gpu):
+        print(f"This lesson skips a GPU, because {cause}.\nTo use it: {fix}")
+    all_indices = ",".join(map(str, range(len(gpus))))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in working)
     return len(working)

@@ -1,10 +1,10 @@
-"""Where the names of `ddp_tutorial.lab` live. An exported script imports them from there."""
+"""The module that defines each name of `ddp_tutorial.lab`. Exported scripts import from there."""
 
-NAMES_BY_HOME = {
-    # Showing things
+NAMES_BY_MODULE = {
+    # Display
     "course.display": ("expect", "show_code", "show_diff", "show_source"),
     "course.questionnaire": ("show_questionnaire",),
-    # Running things
+    # Commands, templates and exercises
     "launching.shell": ("Job", "free_port", "run"),
     "course.kernel_templates": ("copy_template", "export_template"),
     "course.exercises": ("check",),
@@ -24,7 +24,7 @@ NAMES_BY_HOME = {
         "without_script",
         "write_job",
     ),
-    # Run folders, and what the ready-made scripts are built from
+    # Run folders, and the building blocks of the numbered scripts
     "models": ("input_shape",),
     "files": ("new_run_folder",),
     "training.files": ("checkpoint_path", "save_checkpoint"),
@@ -32,5 +32,5 @@ NAMES_BY_HOME = {
     "world": ("on_rank_0", "single_process"),
 }
 LAB_MODULES = {
-    name: f"ddp_tutorial.{home}" for home, names in NAMES_BY_HOME.items() for name in names
+    name: f"ddp_tutorial.{module}" for module, names in NAMES_BY_MODULE.items() for name in names
 }

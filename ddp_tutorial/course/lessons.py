@@ -1,4 +1,4 @@
-"""Where the lessons are."""
+"""Find the course's notebooks and files, and read a notebook's cells."""
 
 import json
 import os
@@ -14,7 +14,7 @@ IGNORED_SUFFIX = ".nbconvert.ipynb"
 
 
 def packaged_course() -> Path:
-    """The course inside the wheel or, in an editable install, the checkout."""
+    """Return the course folder inside the wheel, or the checkout in an editable install."""
     package = Path(__file__).parents[1]
     return package / "_course" if (package / "_course").is_dir() else package.parent
 
@@ -25,20 +25,21 @@ def lessons_in(course: Path) -> list[Path]:
 
 
 def files_of(course: Path) -> list[Path]:
-    """Its notebooks, scripts and docs, without what running them leaves behind."""
+    """List the course's notebooks, scripts and docs, without run outputs and backups."""
+    skipped = (IGNORED_SUFFIX, ".bak")  # `export` keeps a file that it replaces as NAME.py.1.bak.
     found = []
     for part in ("notebooks", "scripts", "docs"):
         for folder, subfolders, names in os.walk(course / part):
             subfolders[:] = [name for name in subfolders if name not in IGNORED_FOLDERS]
-            found += [Path(folder, name) for name in names if not name.endswith(IGNORED_SUFFIX)]
+            found += [Path(folder, name) for name in names if not name.endswith(skipped)]
     return sorted(path for path in found if path.is_file())
 
 
 def own_course() -> Path | None:
-    """The learner's copy: the present folder or the nearest above it that has the lessons."""
-    ours = {path.name for path in lessons_in(packaged_course())}
+    """Return the learner's copy: the working directory or its nearest parent with lessons in it."""
+    lesson_names = {path.name for path in lessons_in(packaged_course())}
     for folder in (Path.cwd(), *Path.cwd().parents):
-        if ours & {path.name for path in lessons_in(folder)}:
+        if lesson_names & {path.name for path in lessons_in(folder)}:
             return folder
     return None
 
@@ -48,7 +49,7 @@ def all_lessons() -> list[Path]:
 
 
 def course_notebooks() -> list[Path]:
-    """The lessons, with the workshop's notebooks around them in the order of teaching."""
+    """List the lessons and the workshop's notebooks, in teaching order."""
     workshop = (own_course() or packaged_course()) / "notebooks" / "workshop"
     in_order = [
         workshop / "opening.ipynb",
@@ -60,7 +61,10 @@ def course_notebooks() -> list[Path]:
 
 
 def find_lesson(name: str) -> Path:
-    """A lesson by number or name, or any notebook by its path."""
+    """Find a lesson by number or name, or any notebook by its path.
+
+    A number that two notebooks share is an error.
+    """
     if name.endswith(".ipynb") and Path(name).is_file():
         return Path(name).absolute()
     matches = [
@@ -70,7 +74,7 @@ def find_lesson(name: str) -> Path:
     ]
     if len(matches) > 1:
         choices = " or ".join(path.stem for path in matches)
-        raise UsageError(f"{name} could mean {choices}. Give the whole name of the one you want.")
+        raise UsageError(f"{name} could mean {choices}. Give the full name of the one you want.")
     if matches:
         return matches[0]
     numbers = ", ".join(path.name[:2] for path in all_lessons())
@@ -78,7 +82,7 @@ def find_lesson(name: str) -> Path:
 
 
 def read_cells(path: Path) -> list[dict[str, Any]]:
-    """The notebook's cells, each with its `source` as one string and its `tags`."""
+    """Return each cell as a dict with its `type`, its `source` as one string, and its `tags`."""
     try:
         cells = json.loads(read_notebook_text(path))["cells"]
         return [
@@ -91,7 +95,7 @@ def read_cells(path: Path) -> list[dict[str, Any]]:
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(
-            f"{path} is not a whole notebook ({error}). Save it again from Jupyter."
+            f"{path} is not a valid notebook ({error}). Save it again from Jupyter."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Reading a whole notebook. It is apart from `lessons`, as nbformat takes a while to import."""
+"""Read a notebook with nbformat. This is not in `lessons`, because nbformat is slow to import."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from ddp_tutorial.errors import UsageError
 
 
 def read_notebook(path: Path) -> nbformat.NotebookNode:
-    read_cells(path)
+    read_cells(path)  # Raises UsageError for a file that is unreadable or truncated.
     try:
         return nbformat.reads(read_notebook_text(path), as_version=4)
     except (ValueError, AttributeError, nbformat.ValidationError) as error:

@@ -1,4 +1,4 @@
-"""Executing lessons without a browser, and building the book from the result."""
+"""`ddp-tutorial run`: execute lessons without a browser, and build the book from the results."""
 
 import re
 import shutil
@@ -20,19 +20,19 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
 from ddp_tutorial.course.book.building import build_book
-from ddp_tutorial.course.book.executed import keep, page_of_notebook
+from ddp_tutorial.course.book.executed import notebook_page_name, save_executed
 from ddp_tutorial.course.lessons import own_course, packaged_course
 from ddp_tutorial.course.notebooks import read_notebook
 from ddp_tutorial.files import writable_folder
 from ddp_tutorial.machine import usable_cores, usable_memory
 
-CELL_LIMIT = 1200  # Seconds. Longer than launch's own limit, whose report says more.
-BYTES_A_LESSON = 3_300_000_000  # What the hungriest takes.
-WIPE_LINE = "\r\x1b[K"
+CELL_TIMEOUT = 1200  # Seconds. Longer than launch's timeout, which gives a better report.
+BYTES_PER_LESSON = 3_300_000_000  # The peak memory of the largest lesson.
+CLEAR_LINE = "\r\x1b[K"
 
 
-class ThisPython(KernelSpecManager):
-    """A user's own "python3" kernel may belong to another environment."""
+class CurrentPythonKernel(KernelSpecManager):
+    """Use this interpreter. The user's "python3" kernel may belong to another environment."""
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -44,15 +44,15 @@ def execute(
     folder: Path,
     on_cell: Callable[[int, AsyncKernelManager], None] = lambda number, kernel: None,
 ) -> str | None:
-    """Fill in the notebook's outputs. Returns what went wrong, if anything did."""
+    """Execute the notebook in place, in `folder`. Return the error message, or None on success."""
     with tempfile.TemporaryDirectory() as sockets:
-        # Sockets in a private folder, where the system has them: no port to collide on.
-        private = {"transport": "ipc", "ip": f"{sockets}/k"} if sys.platform == "linux" else {}
-        kernel = AsyncKernelManager(kernel_spec_manager=ThisPython(), **private)
+        # Use Unix sockets on Linux, so that concurrent kernels cannot pick the same TCP port.
+        transport = {"transport": "ipc", "ip": f"{sockets}/k"} if sys.platform == "linux" else {}
+        kernel = AsyncKernelManager(kernel_spec_manager=CurrentPythonKernel(), **transport)
         client = NotebookClient(
             notebook,
             km=kernel,
-            timeout=CELL_LIMIT,
+            timeout=CELL_TIMEOUT,
             startup_timeout=300,
             coalesce_streams=True,
             record_timing=False,
@@ -67,7 +67,7 @@ def execute(
 
 def default_jobs() -> int:
     memory = min(usable_memory(), psutil.virtual_memory().available)
-    return max(1, min(usable_cores(), memory // BYTES_A_LESSON))
+    return max(1, min(usable_cores(), memory // BYTES_PER_LESSON))
 
 
 def measures_time(notebook: nbformat.NotebookNode) -> bool:
@@ -76,7 +76,7 @@ def measures_time(notebook: nbformat.NotebookNode) -> bool:
 
 @dataclass(eq=False)
 class Lesson:
-    """One notebook on its way through a run."""
+    """A notebook to execute, with its progress and its result."""
 
     path: Path
     notebook: nbformat.NotebookNode
@@ -88,7 +88,7 @@ class Lesson:
 
     def run(self) -> None:
         start = time.monotonic()
-        # A lesson writes under its folder, and an installed folder is not the learner's.
+        # A lesson writes to its working directory, which must not be inside the installed package.
         is_installed = own_course() is None and packaged_course() in self.path.parents
         folder = Path.cwd() if is_installed else self.path.parent
         try:
@@ -102,39 +102,39 @@ class Lesson:
             raise DeadKernelError("The run was stopped.")
 
     def cancel(self) -> None:
-        """Ranks and commands end with the kernel that started them."""
+        """Kill the kernel. The ranks and commands that it started exit with it."""
         self.is_cancelled = True
         if process := getattr(self.kernel and self.kernel.provisioner, "process", None):
             process.kill()
 
 
 def show_progress(lessons: list[Lesson]) -> None:
-    places = [
+    statuses = [
         f"{lesson.path.stem}: cell {lesson.cell} of {len(lesson.notebook.cells)}"
         for lesson in lessons
         if lesson.kernel
     ]
-    line = " | ".join(places)[: shutil.get_terminal_size().columns - 1]
-    print(f"{WIPE_LINE}{line}", end="", flush=True)
+    line = " | ".join(statuses)[: shutil.get_terminal_size().columns - 1]
+    print(f"{CLEAR_LINE}{line}", end="", flush=True)
 
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
-def side_by_side(lessons: list[Lesson], jobs: int, on_end: Callable[[Lesson], None]) -> None:
+def run_concurrently(lessons: list[Lesson], jobs: int, on_finish: Callable[[Lesson], None]) -> None:
     with ThreadPoolExecutor(jobs) as threads, sigterm_as_interrupt():
         unfinished = {threads.submit(lesson.run): lesson for lesson in lessons}
         try:
             while unfinished:
                 for ended in wait(unfinished, timeout=0.5, return_when=FIRST_COMPLETED).done:
                     ended.result()
-                    on_end(unfinished.pop(ended))
+                    on_finish(unfinished.pop(ended))
                 if sys.stdout.isatty():
                     show_progress(lessons)
         finally:
@@ -144,33 +144,36 @@ def side_by_side(lessons: list[Lesson], jobs: int, on_end: Callable[[Lesson], No
 
 
 def run_lessons(paths: list[Path], build: Path, jobs: int = 1) -> bool:
-    """Run them all, even after one fails. True if none did."""
+    """Run every notebook, even after one fails, and build the book. Return True if all passed.
+
+    Up to `jobs` notebooks run at once. Those with a cell tagged `timed` run last, one at a time.
+    """
     lessons = [Lesson(path, read_notebook(path)) for path in paths]
     writable_folder(build)
     ended: list[Lesson] = []
 
     def publish(lesson: Lesson) -> None:
         ended.append(lesson)
-        keep(lesson.notebook, lesson.path, build)
-        outcome = f"{'FAILED after' if lesson.problem else 'passed in'} {lesson.seconds:.0f} s"
-        line = f"[{len(ended)}/{len(lessons)}] {lesson.path.stem} {outcome}"
-        print(WIPE_LINE + line if sys.stdout.isatty() else line, flush=True)
+        save_executed(lesson.notebook, lesson.path, build)
+        outcome = "FAILED after" if lesson.problem else "passed in"
+        line = f"[{len(ended)}/{len(lessons)}] {lesson.path.stem} {outcome} {lesson.seconds:.0f} s"
+        print(CLEAR_LINE + line if sys.stdout.isatty() else line, flush=True)
         if lesson.problem:
             print(lesson.problem, file=sys.stderr)
 
-    alone = [lesson for lesson in lessons if jobs == 1 or measures_time(lesson.notebook)]
-    together = [lesson for lesson in lessons if lesson not in alone]
-    print(
-        f"Running {len(lessons)}, up to {max(1, min(jobs, len(together)))} at a time.", flush=True
-    )
-    side_by_side(together, jobs, publish)
-    side_by_side(alone, 1, publish)
+    serial = [lesson for lesson in lessons if jobs == 1 or measures_time(lesson.notebook)]
+    parallel = [lesson for lesson in lessons if lesson not in serial]
+    concurrency = max(1, min(jobs, len(parallel)))
+    noun = "notebook" if len(lessons) == 1 else "notebooks"
+    print(f"Running {len(lessons)} {noun}, up to {concurrency} at a time.", flush=True)
+    run_concurrently(parallel, jobs, publish)
+    run_concurrently(serial, 1, publish)
     failed = [lesson.path.stem for lesson in lessons if lesson.problem]
     print("Building the book and the slides.", flush=True)
     with sigterm_as_interrupt():
         for warning in build_book(build):
             print(warning, file=sys.stderr)
-    page = page_of_notebook(paths[0]) if len(paths) == 1 else "index"
+    page = notebook_page_name(paths[0]) if len(paths) == 1 else "index"
     print(f"{len(lessons) - len(failed)} of {len(lessons)} ran. Read {build / page}.html")
     if failed:
         print(f"Failed: {', '.join(failed)}. `ddp-tutorial doctor` may say why.", file=sys.stderr)

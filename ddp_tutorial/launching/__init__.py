@@ -1,1 +1,1 @@
-"""Ranks and commands started from a cell."""
+"""Start ranks (`launch`) and commands (`run`, `Job`) from a notebook cell."""

@@ -1,4 +1,4 @@
-"""The matplotlib backend of a notebook's ranks. Like the inline one, it shows and then closes."""
+"""A matplotlib backend that sends a rank's figures to the notebook, and then closes them."""
 
 import base64
 import io
@@ -7,7 +7,7 @@ from matplotlib import pyplot as plt
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from ddp_tutorial.launching.cell import MESSAGE_LENGTH, tell_launcher
+from ddp_tutorial.launching.rank_io import MAX_MESSAGE_LENGTH, send_to_launcher
 
 
 class FigureManager(FigureManagerBase):
@@ -15,16 +15,16 @@ class FigureManager(FigureManagerBase):
         png = io.BytesIO()
         self.canvas.figure.savefig(png, format="png", dpi="figure", bbox_inches="tight")
         text = base64.b64encode(png.getvalue()).decode()
-        for start in range(0, len(text), MESSAGE_LENGTH):
-            tell_launcher("png", text[start : start + MESSAGE_LENGTH])
-        tell_launcher("figure")
+        for start in range(0, len(text), MAX_MESSAGE_LENGTH):
+            send_to_launcher("png", text[start : start + MAX_MESSAGE_LENGTH])
+        send_to_launcher("figure")
 
     @classmethod
     def pyplot_show(cls, *, block: bool | None = None) -> None:
         try:
             for number in plt.get_fignums():
                 manager = plt.figure(number).canvas.manager
-                if isinstance(manager, cls):  # Not if the function chose another backend.
+                if isinstance(manager, cls):  # The user may have switched to another backend.
                     manager.show()
         finally:
             plt.close("all")

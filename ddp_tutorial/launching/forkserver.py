@@ -1,8 +1,10 @@
-"""A process that imports torch once, and forks a rank whenever the kernel asks.
+"""A server that imports torch once, and forks a rank whenever the launcher asks for one.
 
-It never runs a tensor operation and never touches CUDA: neither OpenMP's threads nor a CUDA context
-survive a fork, which is also why the kernel cannot fork itself. multiprocessing's fork server will
-not do: it is one shared global, it imports `__main__` again, and its children outlive the kernel.
+The server never runs a tensor operation or initializes CUDA, because neither OpenMP threads nor a
+CUDA context survive a fork. For the same reason, the notebook's kernel cannot fork ranks itself.
+
+multiprocessing's own fork server is not suitable: there is one per process, it imports `__main__`
+again, and its children outlive the kernel.
 """
 
 import gc
@@ -17,87 +19,95 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-SPARES = 2  # Forked while the learner reads, because a fork is a third of a short launch.
+NUM_SPARES = 2  # Processes forked in advance, because forking is a third of a short launch.
 REQUEST_BYTES = 65536
 
 
 def preload() -> None:
     """Do once what every rank would otherwise do on first use."""
-    gc.disable()  # Imports leave little garbage, and looking for it is a third of their time.
+    gc.disable()  # Imports create little garbage, and collecting takes a third of their time.
     import torch.distributed as dist
 
     for name in ("ddp_tutorial.launching.rank", "torch._dynamo", "numpy.random", "encodings.idna"):
         importlib.import_module(name)
     dist.BackendConfig(dist.Backend("gloo"))  # The first look-up scans every installed package.
-    gc.freeze()  # Or each rank's collector would touch, and so copy, every inherited object.
+    gc.freeze()  # Otherwise each rank's garbage collector would copy every inherited page.
     gc.enable()
 
 
 class Server:
-    """A request carries three pipes: the rank's input, its output, and one for its status.
+    """Serves requests for ranks. Each request carries three pipes: stdin, output and status.
 
-    The server writes the rank's pid to the last, and later its exit code.
+    The server writes the rank's pid to the status pipe, and later its exit code.
     """
 
-    def __init__(self, kernel: socket.socket) -> None:
-        self.kernel = kernel
+    def __init__(self, launcher: socket.socket) -> None:
+        self.launcher = launcher
         self.spares: dict[int, socket.socket] = {}
         self.status_pipes: dict[int, int] = {}
-        self.wake_up, self.alarm = os.pipe()
-        os.set_blocking(self.alarm, False)
-        signal.set_wakeup_fd(self.alarm, warn_on_full_buffer=False)
+        self.wakeup_read, self.wakeup_write = os.pipe()
+        os.set_blocking(self.wakeup_write, False)
+        signal.set_wakeup_fd(self.wakeup_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def serve(self) -> None:
         folder = None
         while True:
-            while not self.status_pipes and len(self.spares) < SPARES:
+            while not self.status_pipes and len(self.spares) < NUM_SPARES:
                 self.fork_spare()
-            if self.wake_up in select.select([self.kernel.fileno(), self.wake_up], [], [])[0]:
-                os.read(self.wake_up, 4096)
+            if (
+                self.wakeup_read
+                in select.select([self.launcher.fileno(), self.wakeup_read], [], [])[0]
+            ):
+                os.read(self.wakeup_read, 4096)
                 self.report_exits()
                 continue
-            request, pipes, _, _ = socket.recv_fds(self.kernel, REQUEST_BYTES, 3)
-            if not request:  # The kernel is gone.
+            request, pipes, _, _ = socket.recv_fds(self.launcher, REQUEST_BYTES, 3)
+            if not request:  # The launcher has exited.
                 break
             folder = json.loads(request)[0]
             self.start_rank(request, pipes)
         for pid in (*self.status_pipes, *self.spares):
-            os.kill(pid, signal.SIGKILL)  # A new spare may not have its group yet.
+            os.kill(pid, signal.SIGKILL)  # A new spare may not have called setsid() yet.
             kill_group(pid)
             os.waitpid(pid, 0)
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def fork_spare(self, not_its_own: tuple[int, ...] = ()) -> None:
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    def fork_spare(self, close_in_child: tuple[int, ...] = ()) -> None:
+        parent_end, child_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         if pid := os.fork():
-            theirs.close()
-            self.spares[pid] = ours
+            child_end.close()
+            self.spares[pid] = parent_end
             return
         try:
-            os.setsid()  # A group of its own, so that its loader workers can be ended with it.
+            os.setsid()  # So that killing its process group also kills its DataLoader workers.
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for channel in (self.kernel, ours, *self.spares.values()):
+            for channel in (self.launcher, parent_end, *self.spares.values()):
                 channel.close()
-            for pipe in (self.wake_up, self.alarm, *self.status_pipes.values(), *not_its_own):
+            for pipe in (
+                self.wakeup_read,
+                self.wakeup_write,
+                *self.status_pipes.values(),
+                *close_in_child,
+            ):
                 os.close(pipe)
-            become_rank(theirs)
+            wait_and_run_rank(child_end)
         finally:
             os._exit(1)
 
     def start_rank(self, request: bytes, pipes: list[int]) -> None:
-        lifeline, output, status = pipes
+        parent_pipe, output, status = pipes
         if not self.spares:
-            self.fork_spare(not_its_own=tuple(pipes))
+            self.fork_spare(close_in_child=tuple(pipes))
         pid, channel = self.spares.popitem()
         self.status_pipes[pid] = status
         with suppress(BrokenPipeError):
             os.write(status, b"%d\n" % pid)
         with channel, suppress(OSError):  # A spare that just died is reported like any rank.
-            socket.send_fds(channel, [request], [lifeline, output])
-        os.close(lifeline)
+            socket.send_fds(channel, [request], [parent_pipe, output])
+        os.close(parent_pipe)
         os.close(output)
 
     def report_exits(self) -> None:
@@ -113,12 +123,12 @@ class Server:
                 os.close(status)
 
 
-def become_rank(server: socket.socket) -> None:
+def wait_and_run_rank(server: socket.socket) -> None:
     with server:
-        request, (lifeline, output), _, _ = socket.recv_fds(server, REQUEST_BYTES, 2)
-    for pipe, standard in ((lifeline, 0), (output, 1), (output, 2)):
-        os.dup2(pipe, standard)
-    os.close(lifeline)
+        request, (parent_pipe, output), _, _ = socket.recv_fds(server, REQUEST_BYTES, 2)
+    for pipe, target_fd in ((parent_pipe, 0), (output, 1), (output, 2)):
+        os.dup2(pipe, target_fd)
+    os.close(parent_pipe)
     os.close(output)
     folder, rank, module = json.loads(request)
     importlib.import_module(module).run_rank(Path(folder), rank)

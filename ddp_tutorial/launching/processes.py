@@ -1,4 +1,4 @@
-"""Starting rank processes: from the fork server on Linux, from scratch elsewhere."""
+"""Start rank processes: with the fork server on Linux, and as new interpreters elsewhere."""
 
 import json
 import multiprocessing
@@ -26,23 +26,23 @@ READ_AGAIN_BY_RANKS = ("TORCH_DISTRIBUTED_DEBUG", "TORCHINDUCTOR_CACHE_DIR", "OM
 
 
 class RankProcess:
-    """A running rank. Closing `lifeline` ends it, even if the kernel did not mean to close it."""
+    """A running rank. It exits when `parent_pipe` closes, so it cannot outlive its launcher."""
 
     def __init__(
-        self, pid: int, lifeline: IO[bytes], output: IO[bytes], wait: Callable[[], int]
+        self, pid: int, parent_pipe: IO[bytes], output: IO[bytes], wait: Callable[[], int]
     ) -> None:
-        self.pid, self.lifeline, self.output = pid, lifeline, output
-        self.await_code = wait
+        self.pid, self.parent_pipe, self.output = pid, parent_pipe, output
+        self.wait_for_exit_code = wait
 
     def wait(self) -> int:
-        with self.lifeline:
-            return self.await_code()
+        with self.parent_pipe:
+            return self.wait_for_exit_code()
 
-    def ask_for_stack(self) -> None:
+    def request_stack(self) -> None:
         with suppress(OSError):
             if sys.platform == "win32":
-                self.lifeline.write(b"?")
-            else:  # A signal gets through even when the rank holds the interpreter lock.
+                self.parent_pipe.write(b"?")
+            else:  # A signal gets through even when the rank holds the GIL.
                 os.kill(self.pid, signal.SIGUSR2)
 
     def kill(self) -> None:
@@ -51,11 +51,19 @@ class RankProcess:
 
 
 def python_module(module: str, *args: object) -> list[str]:
-    """Like `python -m`, but a learner's own random.py in the present folder shadows nothing."""
+    """Build a command like `python -m`, but without the working directory on `sys.path`.
+
+    Otherwise a learner's own random.py, for example, would shadow the standard library's.
+    """
     path = [str(entry) for entry in sys.path if os.path.isabs(entry) and entry != os.getcwd()]
     path.append(str(Path(__file__).parents[2]))
-    run_it = f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
-    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!r}; {run_it}", *map(str, args)]
+    run_module = f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = {path!r}; {run_module}",
+        *map(str, args),
+    ]
 
 
 def spawn_rank(folder: Path, rank: int, module: str) -> RankProcess:
@@ -73,27 +81,27 @@ def spawn_rank(folder: Path, rank: int, module: str) -> RankProcess:
         code = process.wait()
         if sys.platform != "win32":
             with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)  # Its loader workers.
+                os.killpg(process.pid, signal.SIGKILL)  # Kill its DataLoader workers too.
         return code
 
     return RankProcess(process.pid, process.stdin.raw, process.stdout, wait)  # type: ignore[attr-defined]
 
 
 class ForkServer:
-    """The kernel's end of `forkserver.py`."""
+    """Starts the server in `forkserver.py`, and sends it requests."""
 
     def __init__(self) -> None:
         self.owner, self.variables = os.getpid(), import_time_variables()
-        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        # NVML answers "is there a GPU?" without starting CUDA, should an import ask.
-        quiet = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        with theirs:
+        self.channel, server_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        # If an import calls torch.cuda.is_available(), NVML answers without initializing CUDA.
+        fork_safe = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        with server_end:
             self.process = subprocess.Popen(
-                python_module("ddp_tutorial.launching.forkserver", theirs.fileno()),
-                env={**PASSIVE_OPENMP, **os.environ, **quiet},
+                python_module("ddp_tutorial.launching.forkserver", server_end.fileno()),
+                env={**PASSIVE_OPENMP, **os.environ, **fork_safe},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
                 start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
             )
 
@@ -102,31 +110,36 @@ class ForkServer:
         return is_current and self.process.poll() is None
 
     def fork_rank(self, folder: Path, rank: int, module: str) -> RankProcess:
-        (stdin, lifeline), (output, stdout), (status, report) = os.pipe(), os.pipe(), os.pipe()
-        ours = os.fdopen(lifeline, "wb", 0), os.fdopen(output, "rb"), os.fdopen(status, "rb")
+        stdin_read, stdin_write = os.pipe()
+        output_read, output_write = os.pipe()
+        status_read, status_write = os.pipe()
+        parent_pipe = os.fdopen(stdin_write, "wb", 0)
+        output = os.fdopen(output_read, "rb")
+        status = os.fdopen(status_read, "rb")
+        server_fds = [stdin_read, output_write, status_write]
         try:
             try:
                 request = json.dumps([str(folder), rank, module]).encode()
-                socket.send_fds(self.channel, [request], [stdin, stdout, report])
+                socket.send_fds(self.channel, [request], server_fds)
             finally:
-                for descriptor in (stdin, stdout, report):
+                for descriptor in server_fds:
                     os.close(descriptor)
-            if not (pid := ours[2].readline()):
+            if not (pid := status.readline()):
                 raise RuntimeError("The process that starts ranks died. Run `ddp-tutorial doctor`.")
         except BaseException:
-            for pipe in ours:
+            for pipe in (parent_pipe, output, status):
                 pipe.close()
             raise
 
         def wait() -> int:
-            with ours[2] as pipe:
-                if code := pipe.readline():
+            with status:
+                if code := status.readline():
                     return int(code)
-            with suppress(OSError):  # The server died, and left nobody to watch this rank.
+            with suppress(OSError):  # The server died, so nothing else will kill this rank.
                 os.killpg(int(pid), signal.SIGKILL)
             return -signal.SIGKILL
 
-        return RankProcess(int(pid), ours[0], ours[1], wait)
+        return RankProcess(int(pid), parent_pipe, output, wait)
 
 
 def import_time_variables() -> dict[str, str]:
@@ -139,29 +152,29 @@ _server_lock = threading.Lock()
 
 
 def rank_starter() -> Callable[[Path, int, str], RankProcess]:
-    """The function's last argument names the module whose `run_rank` the new process calls."""
+    """Return `start(folder, rank, module)`, which calls `module.run_rank` in a new process."""
     global _server
     if not USE_FORK_SERVER:
         return spawn_rank
     with _server_lock:
         if _server is None or not _server.is_usable():
-            _server = ForkServer()  # The old one ends when its last user drops the channel.
+            _server = ForkServer()  # The old server exits once its channel is no longer used.
         return _server.fork_rank
 
 
-def drop_fork_server() -> None:
-    """A fork of the kernel must not hold the channel, or the server would outlive the kernel."""
+def close_channel_after_fork() -> None:
+    """Close the channel in a forked child, or the server could outlive the launcher."""
     if _server is not None:
         _server.channel.close()
 
 
 if USE_FORK_SERVER:
-    os.register_at_fork(after_in_child=drop_fork_server)
+    os.register_at_fork(after_in_child=close_channel_after_fork)
 
 
 def warm_up() -> None:
-    """In a notebook, let the fork server import torch while the learner reads."""
+    """In a notebook, start the fork server now, so that the first launch is fast."""
     is_forked_from_kernel = multiprocessing.parent_process() is not None
     if in_kernel() and not is_forked_from_kernel:
-        with suppress(OSError):  # If it matters, the first launch will say so.
+        with suppress(OSError):  # The first launch will try again and report the error.
             rank_starter()

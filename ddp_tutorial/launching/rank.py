@@ -1,4 +1,4 @@
-"""The life of one rank started by `launch`."""
+"""The entry point of a rank process started by `launch`."""
 
 import faulthandler
 import functools
@@ -20,22 +20,29 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ddp_tutorial.launching.cell import apply_logging, explain_prompts, send_bars, tell_launcher
+from ddp_tutorial.launching.frame_locals import format_locals
+from ddp_tutorial.launching.pickling import is_disk_full, receive_call, send_result
+from ddp_tutorial.launching.rank_io import (
+    apply_logging_config,
+    disable_prompts,
+    redirect_tqdm,
+    send_to_launcher,
+)
 from ddp_tutorial.launching.torch_settings import apply_torch_settings
-from ddp_tutorial.launching.transport import is_disk_full, receive_call, send_result
-from ddp_tutorial.launching.variables import failing_variables
 from ddp_tutorial.world import hold_group_until_exit, prepare_gloo
 
 FIGURES_BACKEND = "ddp_tutorial.launching.figures"
-NO_SPACE_CODE = 228  # With the temp folder full, a rank has only its exit code to say so.
-LONGEST_SOCKET_FOLDER = 89 if sys.platform == "linux" else 85  # Bytes; a socket's path is short.
-# SIGUSR1 is left to the learner: schedulers use it to ask for a snapshot.
+DISK_FULL_EXIT_CODE = 228  # A rank cannot write an error file when the temp folder is full.
+# In bytes. The path of a Unix socket is limited to about 100.
+MAX_SOCKET_FOLDER_LENGTH = 89 if sys.platform == "linux" else 85
+# SIGUSR1 is left to the user, because schedulers use it to request a snapshot.
 STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 
 def run_rank(folder: Path, rank: int) -> NoReturn:
-    """Call the function. Standard input is a pipe from the kernel, and both outputs go to it."""
-    code, in_function = 1, False
+    """Call the user's function. stdin, stdout and stderr are pipes to the launcher."""
+    code = 1
+    in_function = False
     try:
         stack_file = (folder / f"{rank}.stack").open("w")
         faulthandler.enable(stack_file)
@@ -44,16 +51,16 @@ def run_rank(folder: Path, rank: int) -> NoReturn:
         threading.Thread(target=watch_parent, args=(os.dup(0), stack_file), daemon=True).start()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         settings = pickle.loads((folder / f"{rank}.settings").read_bytes())
-        become_fresh_process(settings)
+        reset_process_state(settings)
         keep_sockets_in(folder)
         guard_group_shutdown()
-        explain_prompts()
-        send_bars(settings["is_watched"])
+        disable_prompts()
+        redirect_tqdm(settings["interactive"])
         fn, args, classes = receive_call(folder / "call")
-        # After the imports that the call needs, which the kernel's later choices overrode.
+        # Unpickling imports modules, which may change these settings. The caller's values must win.
         apply_torch_settings(settings["torch"])
-        apply_logging(settings["logging"])
-        tell_launcher("started")
+        apply_logging_config(settings["logging"])
+        send_to_launcher("started")
         in_function = True
         try:
             value = fn(*args)
@@ -67,38 +74,41 @@ def run_rank(folder: Path, rank: int) -> NoReturn:
         code = 0
     except BaseException as error:
         if is_disk_full(error) and not in_function:
-            code = NO_SPACE_CODE
+            code = DISK_FULL_EXIT_CODE
         else:
             code = record_failure(error, folder / f"{rank}.error")
             show_open_figures()
     finally:
         with suppress(Exception):
-            for child in multiprocessing.active_children():  # Loader workers tidy up on SIGTERM.
+            for child in multiprocessing.active_children():  # Workers clean up on SIGTERM.
                 child.terminate()
             sys.stderr.flush()
             sys.stdout.flush()
             if code == 0 and not torch.cuda.is_initialized():
-                # Freeing a process that holds torch takes as long as a short launch. The cell need
-                # not wait for that, unless the next launch wants this one's GPU memory.
-                tell_launcher("returned")
-                time.sleep(0.01)  # Let the kernel have a core first.
+                # Exiting takes as long as a short launch, so tell the launcher not to wait for it.
+                # With CUDA it must wait, because the next launch may need the GPU memory.
+                send_to_launcher("returned")
+                time.sleep(0.01)  # Yield the CPU to the launcher before the slow exit.
         os._exit(code)
 
 
-def watch_parent(lifeline: int, stack_file: IO[str]) -> None:
-    """A byte asks for the stack, where signals cannot. The pipe's end means the kernel is gone."""
-    while os.read(lifeline, 1):
+def watch_parent(parent_pipe: int, stack_file: IO[str]) -> None:
+    """Kill this rank when the launcher closes the pipe.
+
+    A byte on the pipe requests a stack dump. That is for Windows, which has no SIGUSR2.
+    """
+    while os.read(parent_pipe, 1):
         faulthandler.dump_traceback(stack_file)
     if hasattr(os, "killpg"):
         os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
-def become_fresh_process(settings: dict) -> None:
-    """Take on the kernel's surroundings, and shed what a fork inherits but torchrun would not."""
+def reset_process_state(settings: dict) -> None:
+    """Apply the caller's environment, and reset the state inherited from the fork server."""
     os.environ.clear()
     os.environ.update(settings["environment"])
-    tempfile.tempdir = None  # The fork server chose one before TMPDIR was last set.
+    tempfile.tempdir = None  # The fork server's cached value may predate a change to TMPDIR.
     os.chdir(settings["folder"])
     sys.path[:] = settings["path"]
     sys.argv[1:] = []
@@ -113,24 +123,24 @@ def become_fresh_process(settings: dict) -> None:
     dist.set_debug_level_from_env()
     torch.default_generator.seed()
     np.random.seed()
-    if hasattr(os, "fork"):  # Only a fork can hand a loader worker a class defined in a cell.
+    if hasattr(os, "fork"):  # Only forked DataLoader workers can use a class defined in a cell.
         multiprocessing.set_start_method("fork", force=True)
 
 
 def keep_sockets_in(folder: Path) -> None:
-    """Each loader worker would make a pymp-* folder, and leave it behind if it is killed."""
-    if len(os.fsencode(folder)) <= LONGEST_SOCKET_FOLDER:
+    """Stop DataLoader workers from creating pymp-* folders, which a killed worker leaves behind."""
+    if len(os.fsencode(folder)) <= MAX_SOCKET_FOLDER_LENGTH:
         multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
 
 
 def guard_group_shutdown() -> None:
-    """Give a function that calls init_process_group itself the protection of `process_group`."""
+    """Apply `hold_group_until_exit` to code that calls destroy_process_group() itself."""
     destroy = dist.destroy_process_group
 
     @functools.wraps(destroy)
-    def destroy_safely(*args: Any, **options: Any) -> None:
+    def destroy_safely(*args: Any, **kwargs: Any) -> None:
         hold_group_until_exit()
-        destroy(*args, **options)
+        destroy(*args, **kwargs)
 
     dist.destroy_process_group = dist.distributed_c10d.destroy_process_group = destroy_safely
 
@@ -140,23 +150,23 @@ def show_open_figures() -> None:
         return
     try:
         sys.modules[FIGURES_BACKEND].FigureManager.pyplot_show()
-    except Exception as error:  # Not worth losing the result for.
+    except Exception as error:  # A broken figure must not lose the function's result.
         print(f"A figure could not be drawn: {error}")
 
 
 def record_failure(error: BaseException, path: Path) -> int:
-    """Returns the rank's exit code."""
+    """Write the error to `path` for the launcher, and return the rank's exit code."""
     now = time.time()
     below_run_rank = error.__traceback__.tb_next if error.__traceback__ else None
     text = "".join(traceback.format_exception(type(error), error, below_run_rank))
     summary = "".join(traceback.format_exception_only(type(error), error)).strip()
-    variables = failing_variables(error)
+    variables = format_locals(error)
     record = {"time": now, "traceback": text, "summary": summary, "variables": variables}
     try:
         path.write_text(json.dumps(record))
     except OSError as failure:
         print(text, end="")
-        return NO_SPACE_CODE if is_disk_full(failure) else 1
+        return DISK_FULL_EXIT_CODE if is_disk_full(failure) else 1
     return 1
 
 

@@ -1,7 +1,9 @@
-"""Ends every process of one job when its standard input closes, as it does if the kernel is killed.
+"""A helper process that kills all of a job's processes when its own stdin closes.
 
-torchrun gives each rank a session of its own, so neither a process group nor a parent identifies
-them. They all inherit one variable, whose value is unique to the job.
+The pipe closes when the job ends, and also if the notebook's kernel is killed.
+
+torchrun starts each rank in a new session, so neither a process group nor a parent identifies the
+job's processes. Instead, they all inherit an environment variable that holds the job's unique id.
 """
 
 import os
@@ -13,18 +15,18 @@ import psutil
 JOB_ID_VAR = "DDP_TUTORIAL_JOB"
 
 
-def marked(token: str) -> list[psutil.Process]:
+def find_processes(job_id: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.environ().get(JOB_ID_VAR) == token and process.pid != os.getpid():
+            if process.environ().get(JOB_ID_VAR) == job_id and process.pid != os.getpid():
                 found.append(process)
     return found
 
 
-def sweep(token: str) -> None:
-    for _ in range(5):  # A process may start another just before it is ended.
-        if not (processes := marked(token)):
+def kill_job(job_id: str) -> None:
+    for _ in range(5):  # A process may start another just before it is killed.
+        if not (processes := find_processes(job_id)):
             return
         for process in processes:
             with suppress(psutil.Error):
@@ -34,4 +36,4 @@ def sweep(token: str) -> None:
 
 if __name__ == "__main__":
     sys.stdin.buffer.read()
-    sweep(sys.argv[1])
+    kill_job(sys.argv[1])

@@ -1,4 +1,4 @@
-"""The one supervisor: it hears what several processes print, sees them exit, and ends them."""
+"""Monitor several child processes: read their output, record their exits, and kill them."""
 
 import math
 import queue
@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Generic, NamedTuple, Protocol, TypeVar
 
-EXIT_LIMIT = 10  # Seconds for a killed process to go.
+EXIT_TIMEOUT = 10  # Seconds to wait for a killed process to exit.
 
 
 class Process(Protocol):
@@ -26,14 +26,15 @@ class Exit(NamedTuple):
 
 
 class Supervisor(Generic[P]):
-    """Processes are known by number, in the order in which they were given to `watch`.
+    """Processes are numbered in the order in which they are passed to `watch`.
 
-    Threads only queue what happens. `relay` acts on it, so that all printing is done by the cell.
+    Background threads only put events on a queue. `wait_until` handles the events on the calling
+    thread, so that all output is printed by the cell that started the processes.
     """
 
     def __init__(self) -> None:
         self.processes: list[P] = []
-        self.open_outputs: set[int] = set()  # Those whose output has not ended.
+        self.open_outputs: set[int] = set()  # The processes whose output is not yet at EOF.
         self.exits: dict[int, Exit] = {}
         self.waiters: list[threading.Thread] = []
         # Bounded, so a process that floods its output is slowed instead of filling the memory.
@@ -41,7 +42,7 @@ class Supervisor(Generic[P]):
         self.closed = False
 
     def on_line(self, number: int, line: str) -> None:
-        """What to do with a whole line of output."""
+        """Handle one complete line of output from process `number`."""
         raise NotImplementedError
 
     def watch(self, process: P, output: IO[bytes]) -> None:
@@ -60,7 +61,7 @@ class Supervisor(Generic[P]):
     def read_lines(self, number: int, output: IO[bytes]) -> None:
         with output:
             for line in output:
-                # Of a line that redraws itself, keep the last state.
+                # If a line redraws itself with carriage returns, keep only its final state.
                 text = line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
                 self.post(partial(self.on_line, number, text))
         self.post(partial(self.open_outputs.discard, number))
@@ -71,19 +72,19 @@ class Supervisor(Generic[P]):
                 self.events.put(event, timeout=0.2)
                 return
 
-    def wait_until(self, until: Callable[[], object], seconds: float | None) -> bool:
-        """Act on events until the condition holds. False if the time ran out first."""
+    def wait_until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        """Handle events until `condition()` is true. Return False on a timeout."""
         deadline = math.inf if seconds is None else time.monotonic() + seconds
-        while not until():
-            left = deadline - time.monotonic()
-            if left <= 0:
+        while not condition():
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
                 return False
-            self.act_on_events(patience=min(left, 0.05))
+            self.process_events(timeout=min(remaining, 0.05))
         return True
 
-    def act_on_events(self, patience: float) -> None:
+    def process_events(self, timeout: float) -> None:
         with suppress(queue.Empty):
-            event = self.events.get(timeout=patience)
+            event = self.events.get(timeout=timeout)
             event()
             for _ in range(self.events.qsize()):
                 event = self.events.get_nowait()
@@ -97,9 +98,9 @@ class Supervisor(Generic[P]):
             self.processes[number].kill()
 
     def close(self, *, wait: bool = True) -> None:
-        """Stop listening, and leave no process running."""
+        """Stop handling events, and kill the processes that are still running."""
         self.closed = True
         self.kill_running()
         if wait:
             for waiter in self.waiters:
-                waiter.join(EXIT_LIMIT)
+                waiter.join(EXIT_TIMEOUT)

@@ -1,4 +1,4 @@
-"""Carrying torch's global settings from the kernel to a rank. Reading them never starts CUDA."""
+"""Copy torch's global settings from the caller to a rank, without initializing CUDA."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,7 @@ import torch
 import torch.utils.deterministic
 from torch.backends import cuda, mha
 
-Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # How to read it, and how to set it.
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # A getter and a setter.
 
 ATTRIBUTES = (
     "backends.cuda.matmul.allow_tf32",
@@ -41,7 +41,7 @@ def attribute(path: str) -> Setting:
 
 
 def precision(backend: str, op: str) -> Setting:
-    # Not through the attributes: setting mkldnn's sets the generic one instead.
+    # Avoid the public attributes: assigning to mkldnn's changes the generic setting instead.
     return (
         lambda: torch._C._get_fp32_precision_getter(backend, op),
         lambda value: torch._C._set_fp32_precision_setter(backend, op, value),
@@ -49,7 +49,7 @@ def precision(backend: str, op: str) -> Setting:
 
 
 def default_device() -> torch.device | None:
-    # torch.get_default_device() makes a tensor there, which would start CUDA.
+    # torch.get_default_device() creates a tensor on the device, which would initialize CUDA.
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context.device if context else None
 
@@ -95,7 +95,7 @@ def read_torch_settings() -> dict[str, Any]:
 
 
 def apply_torch_settings(values: dict[str, Any]) -> None:
-    """Set only what differs: setting even a default can count as using an interface."""
+    """Set only the values that differ. Even setting a default can count as mixing TF32 APIs."""
     for name, value in values.items():
         read, write = SETTINGS[name]
         with suppress(RuntimeError):

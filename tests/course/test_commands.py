@@ -166,7 +166,7 @@ def test_an_unknown_or_corrupt_lesson_is_an_error(cli, command):
     Path("cut.ipynb").write_text('{"cells": [')
     assert cli(command, "99")[0] == 2
     assert "There is no lesson '99'. Give one of 00, 01" in cli(command, "99")[2]
-    assert "not a whole notebook" in cli(command, "cut.ipynb")[2]
+    assert "not a valid notebook" in cli(command, "cut.ipynb")[2]
 
 
 def test_init_never_overwrites(cli):

@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 from nbformat.v4 import new_code_cell
 
 from ddp_tutorial.course.lessons import find_lesson
 from ddp_tutorial.course.run import execute, read_notebook
+from ddp_tutorial.course.templates import read_part
+from support import SCRIPTS
 from support.kernel import Kernel
 
 pytestmark = [
@@ -17,30 +20,48 @@ pytestmark = [
     pytest.mark.skipif(sys.version_info >= (3, 14), reason="IPython 7 is too old for this Python"),
 ]
 PACKAGES = ["ipython==7.34.0", "backcall", "decorator", "pickleshare"]
+LAB_TOOLS = """
+import IPython
+from ddp_tutorial.lab import check, export_template, run, show_code, show_diff, show_source
+
+assert IPython.__version__ == "7.34.0"
+show_diff("train_single.py", export_template("train_single.py", "exported"))
+show_source(main)
+show_code(run("echo hello"), "text")
+check("average_gradients", lambda model: None)
+"""
 
 
 @pytest.fixture(scope="module")
-def packages(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ipython-7")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    subprocess.run([*pip, "--target", folder, *PACKAGES], check=True)
+def packages(shared_folder):
+    folder = shared_folder / "ipython-7"
+    with FileLock(shared_folder / "ipython-7.lock"):
+        if not folder.exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+            subprocess.run([*pip, "--target", folder, *PACKAGES], check=True)
     return folder
 
 
 @pytest.fixture(autouse=True)
-def in_new_kernels(packages, monkeypatch, tmp_path):
+def use_ipython_7_in_new_kernels(packages, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(packages), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
 
 
-@pytest.mark.parametrize("number", ["00", "04"])
-def test_a_lesson_passes(number, tmp_path):
-    notebook = read_notebook(find_lesson(number))
-    notebook.cells.append(new_code_cell("import IPython; assert IPython.__version__ == '7.34.0'"))
+def test_lesson_00_and_the_lab_tools_work(tmp_path):
+    notebook = read_notebook(find_lesson("00"))
+    lesson_01 = read_notebook(find_lesson("01"))
+    template_cells = [cell for cell in lesson_01.cells if read_part(cell.source)]
+    notebook.cells += [new_code_cell(cell.source) for cell in template_cells]
+    notebook.cells.append(new_code_cell(LAB_TOOLS))
+
     assert execute(notebook, tmp_path) is None
+
+    template = SCRIPTS / "templates/train_single.py"
+    assert (tmp_path / "exported/train_single.py").read_text() == template.read_text()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    pictures = [output for output in outputs if "image/png" in output.get("data", {})]
-    assert pictures and all(output.metadata["image/png"]["alt"] for output in pictures)
+    figures = [output for output in outputs if "image/png" in output.get("data", {})]
+    assert figures and all(output.metadata["image/png"]["alt"] for output in figures)
 
 
 def test_reports_show_a_cells_lines_and_ranks_can_draw(tmp_path):
@@ -50,15 +71,15 @@ def test_reports_show_a_cells_lines_and_ranks_can_draw(tmp_path):
         # Colab leaves cells with IPython's own names, such as <ipython-input-3-abc>.
         kernel.run("del type(get_ipython().compile).get_code_name")
         kernel.run("""
-            def faulty():
+            def fail():
                 import matplotlib.pyplot as plt
                 plt.plot([1, 2])
-                {}["missing"]  # the guilty line
+                {}["missing"]  # the failing line
             def stuck():
                 time.sleep(600)  # waits here
         """)
-        reply = kernel.run("launch(faulty, nprocs=1)", error="RankError")
-        assert re.search(r"Cell, line 4, in faulty\n.*# the guilty line", reply.traceback)
+        reply = kernel.run("launch(fail, nprocs=1)", error="RankError")
+        assert re.search(r"Cell, line 4, in fail\n.*# the failing line", reply.traceback)
         assert len(reply.displays) == 1
         reply = kernel.run("launch(stuck, nprocs=1, timeout=2)", error="HangError")
         assert re.search(r"Cell, line 6, in stuck\n.*# waits here", reply.traceback)

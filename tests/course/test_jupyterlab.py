@@ -10,20 +10,20 @@ from pathlib import Path
 
 import nbformat
 import pytest
-import yaml
 from nbformat.v4 import new_code_cell
-from playwright.sync_api import expect
 
-from ddp_tutorial.course.questionnaire import QUESTIONS
+from ddp_tutorial.course.init import init_course
 from ddp_tutorial.launching.shell import Job
 from support import ONE_NODE, ROOT, eventually, require, words
 from support.browser import browser_page
+from support.questionnaire import AFTER, ALL_QUESTIONS, BEFORE, TOTAL, take_questionnaire
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
-BEFORE, AFTER = 0, 1
 HANGS = """def stuck():
     print("now", "waiting")
     __import__("time").sleep(600)  # for ever
@@ -46,28 +46,38 @@ class Lab:
         self.page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
 
 
-@pytest.fixture
-def lab(browser, cli, monkeypatch, tmp_path):
-    """Started by `make lab`, from a shell that does not have the environment on its PATH."""
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Start JupyterLab with `make lab`, from a shell that does not have .venv on its PATH."""
     require(shutil.which("make"), "make")
-    cli("init", ".")
-    shutil.copy(ROOT / "Makefile", ".")
-    Path(".venv").mkdir()
-    Path(".venv/bin").symlink_to(sysconfig.get_path("scripts"))
-    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "jupyter"))
+    course = tmp_path_factory.mktemp("jupyterlab")
+    init_course(course)
+    shutil.copy(ROOT / "Makefile", course)
+    (course / ".venv").mkdir()
+    (course / ".venv/bin").symlink_to(sysconfig.get_path("scripts"))
     for plugin, values in SETTINGS.items():
-        path = tmp_path / f"jupyter/lab/user-settings/{plugin}.jupyterlab-settings"
+        path = course / f"jupyter/lab/user-settings/{plugin}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
     token = secrets.token_hex()
     options = ["--ip=127.0.0.1", "--port=0", "--no-browser", "--expose-app-in-browser"]
     options += [f"--IdentityProvider.token={token}", "--LabApp.extension_manager=readonly"]
-    shell = ["env", f"PATH={os.defpath}", f"HOME={tmp_path}", "SHELL=/bin/bash"]
-    make = [shutil.which("make"), "--assume-old=install", "lab", f"ARGS={words(*options)}"]
-    with Job() as job, browser_page(browser) as (page, outside_requests):
-        job.start(words(*shell, *make))
-        yield Lab(page, job.wait_for(r"http://127.0.0.1:[1-9]\d*")[0], token)
+    env = ["env", f"PATH={os.defpath}", f"HOME={course}", "SHELL=/bin/bash"]
+    env += [f"JUPYTER_{kind}_DIR={course / 'jupyter'}" for kind in ("CONFIG", "DATA", "RUNTIME")]
+    make = [shutil.which("make"), "-C", course, "--assume-old=install"]
+    with Job() as job:
+        job.start(words(*env, *make, "lab", f"ARGS={words(*options)}"))
+        address = job.wait_for(r"http://127.0.0.1:[1-9]\d*")[0]
+        yield course, address, token
+
+
+@pytest.fixture
+def lab(server, browser, monkeypatch):
+    course, address, token = server
+    monkeypatch.chdir(course)
+    with browser_page(browser) as (page, outside_requests):
+        yield Lab(page, address, token)
+        page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
         assert not outside_requests
 
 
@@ -114,65 +124,42 @@ def test_torchrun_runs_in_the_terminal(lab):
     assert Path("rank0").exists() and Path("rank1").exists(), Path("errors").read_text()
 
 
-@pytest.mark.slow
 def test_the_capstones_link_opens_the_learners_copy(lab):
+    # Run only as far as the cell that copies the script. The rest would start the checker.
+    notebook = nbformat.read("notebooks/workshop/capstone.ipynb", as_version=4)
+    code_cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    last = next(index for index, cell in enumerate(code_cells) if "copy(ORIGINAL" in cell.source)
+    notebook.cells = [cell for cell in notebook.cells if cell not in code_cells[last + 1 :]]
+    nbformat.write(notebook, "notebooks/workshop/capstone.ipynb")
+
     lab.open_and_run("workshop/capstone.ipynb")
-    # JupyterLab rewrites a link's address as it takes charge of it.
+    eventually(Path("notebooks/workshop/runs/capstone/spirals.py").exists, 120)
+    # JupyterLab rewrites the link's URL once it has attached its own click handler.
     lab.page.locator("a[href*='/files/']", has_text="spirals.py").click()
     lab.page.locator(".jp-FileEditor").wait_for()
     opened = lab.page.evaluate("jupyterapp.shell.currentWidget.context.path")
     assert opened == "notebooks/workshop/runs/capstone/spirals.py"
 
 
-def take_the_questionnaire(page, which, right_answers):
-    """Answer so many questions rightly and the rest wrongly, always with a double click."""
-    form = page.locator(".questionnaire")
-    form.get_by_role("button").nth(which).dblclick()
-    for number, question in enumerate(yaml.safe_load(QUESTIONS.read_text())):
-        (right,) = [answer for answer in question["answers"] if answer.get("right")]
-        wrong = next(answer for answer in question["answers"] if answer is not right)
-        chosen = right if number < right_answers else wrong
-        form.get_by_role("button", name=chosen["text"], exact=True).dblclick()
-        explained = [answer for answer in question["answers"] if answer["why"] in form.inner_text()]
-        assert explained == [chosen]
-        assert form.locator("button:enabled").all_inner_texts() == ["Next"]
-        is_corrected = f"The right answer: {right['text']}" in form.inner_text()
-        assert is_corrected == (which == AFTER and chosen is wrong)
-        expect(form.get_by_role("button", name="Next")).to_be_in_viewport()
-        form.get_by_role("button", name="Next").click()
-    return form.locator("h3").all_inner_texts()
-
-
-@pytest.mark.slow
-def test_the_questionnaire_scores_both_rounds_and_a_double_click_gives_nothing_away(lab):
+def test_the_questionnaire_scores_both_rounds_and_reveals_no_answer_early(lab):
     lab.open_and_run("workshop/questionnaire.ipynb")
-    scores = take_the_questionnaire(lab.page, BEFORE, right_answers=3)
-    assert scores == ["Before the workshop: 3 of 14", "After the workshop: not taken yet"]
+    scores = take_questionnaire(lab.page, BEFORE, right_answers=3)
+    assert scores == [f"Before the workshop: 3 of {TOTAL}", "After the workshop: not taken yet"]
 
     lab.open_and_run("workshop/questionnaire.ipynb")
-    scores = take_the_questionnaire(lab.page, AFTER, right_answers=14)
-    assert scores == ["Before the workshop: 3 of 14", "After the workshop: 14 of 14"]
+    scores = take_questionnaire(lab.page, AFTER, right_answers=TOTAL)
+    assert scores == [
+        f"Before the workshop: 3 of {TOTAL}",
+        f"After the workshop: {TOTAL} of {TOTAL}",
+    ]
 
     lab.page.locator(".jp-MarkdownCell h1").dblclick()
     lab.page.locator(".jp-MarkdownCell .cm-content").wait_for()
     shown = lab.page.locator(".jp-Notebook").inner_text()
-    for question in yaml.safe_load(QUESTIONS.read_text()):
+    for question in ALL_QUESTIONS:
         assert not [answer for answer in question["answers"] if answer["why"] in shown]
 
 
-def test_the_questionnaire_works_as_a_page_and_as_a_slide(cli, browser):
-    cli("init", ".")
-    code, _, errors = cli("run", "notebooks/workshop/questionnaire.ipynb")
-    assert code == 0, errors
-    with browser_page(browser) as (page, outside_requests):
-        page.goto(Path("build/questionnaire.html").absolute().as_uri())
-        assert take_the_questionnaire(page, BEFORE, 0)[BEFORE] == "Before the workshop: 0 of 14"
-        page.goto(Path("build/questionnaire.slides.html").absolute().as_uri() + "#/2")
-        assert take_the_questionnaire(page, AFTER, 7)[AFTER] == "After the workshop: 7 of 14"
-        assert not outside_requests
-
-
-@pytest.mark.slow
 def test_an_unsaved_edit_in_a_duplicate_is_exported_and_its_diff_has_colour(lab):
     page, copy = lab.page, "01_single_gpu-Copy1.ipynb"
     notebook = nbformat.read("notebooks/01_single_gpu.ipynb", as_version=4)

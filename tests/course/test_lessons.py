@@ -1,28 +1,36 @@
+"""Every lesson executes cleanly, and follows the course's conventions."""
+
 import ast
 import re
 import subprocess
+from itertools import takewhile
 from pathlib import Path
 
 import nbformat
 import pytest
 
 from ddp_tutorial import lab
+from ddp_tutorial.course.book.contents import Contents, book_files
 from ddp_tutorial.course.lessons import find_lesson, lessons_in, read_cells
 from ddp_tutorial.course.notebooks import read_notebook
 from ddp_tutorial.course.run import execute
+from ddp_tutorial.course.slides.deck import slides_for
 from ddp_tutorial.course.slides.outline import PREDICT
 from support import ROOT, require
-from support.lessons import LESSONS, each_executed_lesson
+from support.lessons import each_executed_lesson, each_lesson
 
-each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
+
+def slide_warnings(lesson, notebook):
+    _, warnings = slides_for(lesson.stem, Contents(book_files(), {lesson.stem: notebook}))
+    return warnings
 
 
 @each_executed_lesson
-def test_it_executes_alone_and_leaves_git_clean(lesson, executions):
+def test_it_executes_cleanly_and_matches_its_slides(lesson, executions):
     executed = executions.notebook(lesson)
     status = ["git", "-C", executions.course_of(lesson), "status", "--porcelain"]
     files = subprocess.check_output(status, text=True).splitlines()
-    assert {line[:2] for line in files} == {"A "}, "each file is as it was added, and none is new"
+    assert {line[:2] for line in files} == {"A "}, "the lesson changed or created a tracked file"
     outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
     for output in outputs:
@@ -33,12 +41,21 @@ def test_it_executes_alone_and_leaves_git_clean(lesson, executions):
     require(not [text for text in texts if "%pip install" in text], "the extra `frameworks`")
     exercises = sum("exercise" in cell.metadata.get("tags", []) for cell in executed.cells)
     assert sum("Not yet" in text for text in texts) == exercises + (lesson.stem == "capstone")
-    most = {"02": 5, "08": 4}.get(lesson.name[:2], 3)  # The ring's steps, and the job file.
-    assert 2 <= exercises <= most or not "01" <= lesson.name < "99"
+    max_exercises = {"02": 5, "08": 4}.get(lesson.name[:2], 3)
+    if lesson.name[:2].isdecimal() and lesson.name[:2] != "00":
+        assert 2 <= exercises <= max_exercises
+    assert not slide_warnings(lesson, executed)
 
 
 @each_lesson
-def test_it_is_stored_without_outputs_and_its_links_lead_somewhere(lesson):
+def test_its_slides_quote_code_and_questions_that_exist(lesson):
+    """This needs no execution. Quoted outputs are checked by the test above."""
+    warnings = slide_warnings(lesson, read_notebook(lesson))
+    assert not [warning for warning in warnings if not re.search("```(output|figure) ", warning)]
+
+
+@each_lesson
+def test_it_is_stored_without_outputs_and_has_no_broken_links(lesson):
     notebook = nbformat.read(lesson, as_version=4)
     nbformat.validate(notebook)
     for cell in notebook.cells:
@@ -55,7 +72,7 @@ def code_of(lesson):
 
 
 @each_lesson
-def test_it_has_one_import_path_and_every_assert_says_what_it_means(lesson):
+def test_it_imports_only_the_public_api_and_every_assert_has_a_message(lesson):
     for node in (node for cell in code_of(lesson) for node in ast.walk(cell)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("ddp_tutorial"):
             assert node.module in ("ddp_tutorial", "ddp_tutorial.lab")
@@ -72,8 +89,8 @@ def test_it_ends_with_sources_to_read(lesson):
 
 
 @each_lesson
-def test_a_script_that_it_writes_can_be_imported_by_a_loaders_worker(lesson):
-    """As happens on macOS, and from Python 3.14 on."""
+def test_a_script_that_it_writes_does_not_call_main_on_import(lesson):
+    """DataLoader workers import the main script on macOS, and everywhere from Python 3.14."""
     for cell in read_cells(lesson):
         assert not re.search(r"(?m)^\w+\.main\(", cell["source"])
 
@@ -81,6 +98,10 @@ def test_a_script_that_it_writes_can_be_imported_by_a_loaders_worker(lesson):
 @pytest.mark.slow
 def test_lesson_16_passes_without_the_frameworks_and_says_how_to_get_them():
     notebook = read_notebook(find_lesson("16"))
+    # The sections from nn.DataParallel on use no framework.
+    notebook.cells = list(
+        takewhile(lambda cell: not re.match(r"## .*nn\.DataParallel", cell.source), notebook.cells)
+    )
     hide = "import sys; sys.modules.update(accelerate=None, lightning=None, transformers=None)"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(hide))
     assert execute(notebook, Path.cwd()) is None
@@ -88,7 +109,7 @@ def test_lesson_16_passes_without_the_frameworks_and_says_how_to_get_them():
     assert sum("%pip install" in output.get("text", "") for output in outputs) == 3
 
 
-def test_every_name_of_the_lab_exists():
+def test_every_name_in_lab_can_be_imported():
     assert all(getattr(lab, name) for name in dir(lab))
     with pytest.raises(ImportError):
         from ddp_tutorial.lab import nothing  # noqa: F401

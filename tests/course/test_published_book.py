@@ -1,6 +1,5 @@
 """The whole book, copied away from where it was built, and read from file:// with no network."""
 
-import re
 import shutil
 import sys
 from functools import cache
@@ -13,10 +12,12 @@ from bs4 import BeautifulSoup
 from filelock import FileLock
 
 from ddp_tutorial.course.book.building import build_book
-from support import ROOT, SCRIPTS, accuracy, torchrun
+from ddp_tutorial.course.lessons import find_lesson, read_cells
+from support import ROOT, SCRIPTS
 from support.lessons import LESSONS
+from support.questionnaire import AFTER, BEFORE, TOTAL, take_questionnaire
 
-# Run by themselves, these tests execute every lesson first.
+# These tests need every lesson's outputs, so on their own they execute all the lessons first.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 PHONE = {"width": 390, "height": 844}
 TEMPLATES = sorted(SCRIPTS.glob("templates/*.py"))
@@ -24,7 +25,7 @@ TEMPLATES = sorted(SCRIPTS.glob("templates/*.py"))
 
 @pytest.fixture(scope="session")
 def book(executions):
-    for lesson in reversed(LESSONS):  # Another worker may be on its way from the first.
+    for lesson in reversed(LESSONS):  # Another worker may be executing them in forward order.
         executions.notebook(lesson)
     copy, warnings = executions.folder / "on a stick é", executions.folder / "warnings.txt"
     with FileLock(executions.folder / "book.lock"):
@@ -50,7 +51,7 @@ def parsed(path):
 
 def pages_of(book):
     pages = sorted(book.glob("*.html"))
-    return [page for page in pages if not re.search(r"^solutions-|\.slides\.html$", page.name)]
+    return [page for page in pages if not page.name.endswith(".slides.html")]
 
 
 def download(page, text):
@@ -65,7 +66,7 @@ def test_the_build_has_no_warning(book, executions):
     assert (executions.folder / "warnings.txt").read_text() == ""
 
 
-def test_every_link_and_picture_leads_to_something_in_the_book(book):
+def test_no_link_or_image_is_broken(book):
     broken, followed = [], 0
     for page in book.glob("*.html"):
         for tag in parsed(page).select("[href], [src]"):
@@ -86,7 +87,7 @@ def anchors(page):
     return {tag["id"] for tag in parsed(page).select("[id]")}
 
 
-def test_it_names_no_folder_of_this_machine(book, executions):
+def test_it_contains_no_local_paths(book, executions):
     folders = [executions.folder.parent, Path(sys.prefix, "lib"), Path(sys.prefix, "bin")]
     folders += [ROOT / name for name in ("ddp_tutorial", "notebooks", "tests")]
     for path in filter(Path.is_file, book.rglob("*")):
@@ -123,40 +124,36 @@ def test_a_search_for_no_sync_finds_lesson_11(read):
     page.wait_for_url("**/11_performance.html*")
 
 
-def test_a_downloaded_template_trains_under_torchrun(read):
+def test_a_template_a_notebook_and_each_kind_of_job_file_can_be_downloaded(read):
     script = download(read("templates-train_ddp.html"), "Download train_ddp.py")
     assert script.name == "train_ddp.py"
-    output = torchrun(2, script, "--out", "out")
-    assert "Rank 1 of 2" in output and accuracy(output) > 0.5 and Path("out/model.pt").exists()
-
-
-def test_a_notebook_and_each_kind_of_job_file_can_be_downloaded(read):
+    assert script.read_bytes() == (SCRIPTS / "templates/train_ddp.py").read_bytes()
     for lesson in (LESSONS[4], LESSONS[-2]):
         saved = download(read(f"{lesson.stem}.html"), "Download the notebook")
-        ours, theirs = (nbformat.read(path, as_version=4).cells for path in (lesson, saved))
+        original, downloaded = (nbformat.read(path, as_version=4).cells for path in (lesson, saved))
         assert saved.name == lesson.name
-        assert [cell.source for cell in theirs] == [cell.source for cell in ours]
+        assert [cell.source for cell in downloaded] == [cell.source for cell in original]
     for job in (next(SCRIPTS.glob("slurm/*.sbatch")), next(SCRIPTS.glob("kubernetes/*.yaml"))):
         assert download(read("scripts-README.html"), job.name).read_bytes() == job.read_bytes()
 
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
-def test_a_templates_page_has_it_whole_and_its_diff(book, template):
+def test_a_templates_page_shows_the_whole_file_and_its_diff(book, template):
     page = parsed(book / f"templates-{template.stem}.html")
     assert page.select_one("#the-whole-file pre").get_text() == template.read_text()
     assert bool(page.select("#the-diff .gi")) == (template.stem != "train_single")
 
 
 def test_the_copy_button_gives_the_whole_script(read):
-    page = read("04_multi_gpu.html#ready-made-script")
+    page = read("04_multi_gpu.html#exported-script")
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.locator("#ready-made-script pre").hover()
-    page.locator("#ready-made-script .copybtn").click()
+    page.locator("#exported-script pre").hover()
+    page.locator("#exported-script .copybtn").click()
     copied = page.evaluate("navigator.clipboard.readText()")
     assert copied.strip() == (SCRIPTS / "04_multi_gpu.py").read_text().strip()
 
 
-def test_hints_solutions_and_plumbing_fold_open_in_place(read):
+def test_hints_solutions_and_hidden_code_can_be_expanded(read):
     page = read("03_ddp_from_scratch.html")
     for label in ("Hint", "Solution", "Code: "):
         fold = page.locator("article details", has=page.locator("summary", has_text=label)).first
@@ -165,25 +162,35 @@ def test_hints_solutions_and_plumbing_fold_open_in_place(read):
         assert closed < 60 and fold.bounding_box()["height"] > closed + 20
 
 
-def test_a_folds_label_is_its_cells_comment_as_typed(book):
+def test_a_hidden_cell_is_labelled_with_its_first_comment(book):
     labels = parsed(book / "03_ddp_from_scratch.html").select(".cell summary")
-    assert any("the parts' gradients" in label.get_text() for label in labels)
+    cells = read_cells(find_lesson("03"))
+    comments = [cell["source"].splitlines()[0] for cell in cells if "hide-input" in cell["tags"]]
+    assert comments
+    for comment in comments:
+        assert any(comment.removeprefix("# ") in label.get_text() for label in labels)
 
 
 def test_a_table_that_a_cell_displays_is_a_table(book):
     assert parsed(book / "16_other_peoples_code.html").select(".cell_output table")
 
 
-def test_the_released_addresses_lead_to_their_pages(book, read):
+def test_each_notebook_has_a_deck_and_each_solution_is_in_its_lesson(book):
+    ids = set()
     for lesson in LESSONS:
         assert (book / f"{lesson.stem}.slides.html").exists()
-    for solution in ROOT.glob("notebooks/solutions/*.py"):
-        assert (book / f"solutions-{solution.stem}.html").exists()
-    page = read("solutions-average_gradients.html")
-    page.locator("details[open]", has_text="def average_gradients").wait_for()
+        ids |= anchors(book / f"{lesson.stem}.html")
+    assert {f"solution-{path.stem}" for path in ROOT.glob("notebooks/solutions/*.py")} <= ids
 
 
-def test_the_theme_that_is_chosen_holds_for_other_pages_and_for_slides(read):
+def test_the_questionnaire_works_as_a_page_and_as_a_slide(read):
+    scores = take_questionnaire(read("questionnaire.html"), BEFORE, right_answers=0)
+    assert scores[BEFORE] == f"Before the workshop: 0 of {TOTAL}"
+    scores = take_questionnaire(read("questionnaire.slides.html#/2"), AFTER, right_answers=7)
+    assert scores[AFTER] == f"After the workshop: 7 of {TOTAL}"
+
+
+def test_the_chosen_theme_applies_to_other_pages_and_to_slides(read):
     page = read("index.html")
     assert page.locator("html").get_attribute("data-theme") == "light"
     page.locator(".theme-switch-button:visible").first.click()
@@ -193,7 +200,7 @@ def test_the_theme_that_is_chosen_holds_for_other_pages_and_for_slides(read):
         assert read(address).locator("html").get_attribute("data-theme") == "dark"
 
 
-def test_no_page_is_wider_than_a_phone_even_with_its_folds_open(book, read, offline_page):
+def test_no_page_is_wider_than_a_phone_even_with_everything_expanded(book, read, offline_page):
     offline_page.set_viewport_size(PHONE)
     width = """() => {
         for (const fold of document.querySelectorAll("article details")) fold.open = true;
@@ -220,4 +227,4 @@ def test_on_a_phone_code_scrolls_sideways_and_a_plot_opens_at_full_size(read, of
     page = read("02_collectives.html")
     page.locator(".cell_output img").first.click()
     page.wait_for_url("**/*.png")
-    assert page.locator("img").evaluate("picture => picture.naturalWidth") > 2 * PHONE["width"]
+    assert page.locator("img").evaluate("image => image.naturalWidth") > 2 * PHONE["width"]

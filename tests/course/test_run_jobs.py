@@ -15,11 +15,11 @@ from ddp_tutorial.course.lessons import lessons_in
 from support import ROOT, eventually, is_alive
 
 PREAMBLE = "import os, pathlib, time\nhere = pathlib.Path()\n"
-MEET = """
+WAIT_FOR_OTHER = """
 (here / "{0}.running").touch()
 deadline = time.monotonic() + 120
 while not (here / "{1}.running").exists():
-    assert time.monotonic() < deadline, "the other never came"
+    assert time.monotonic() < deadline, "the other notebook never started"
     time.sleep(0.05)
 (here / "{0}.done").touch()
 """
@@ -31,15 +31,19 @@ def notebook(name, source, tags=()):
     return f"{name}.ipynb"
 
 
-def test_lessons_run_side_by_side_and_a_timed_one_alone(cli):
+def test_lessons_run_concurrently_and_a_timed_one_runs_last(cli, monkeypatch):
+    monkeypatch.setattr(run, "build_book", lambda build: [])  # Other tests cover Sphinx.
     timed = notebook("timed", "assert len(list(here.glob('*.done'))) == 2", tags=["timed"])
-    pair = notebook("a", MEET.format("a", "b")), notebook("b", MEET.format("b", "a"))
+    pair = (
+        notebook("a", WAIT_FOR_OTHER.format("a", "b")),
+        notebook("b", WAIT_FOR_OTHER.format("b", "a")),
+    )
     code, out, errors = cli("run", "--jobs", 3, timed, *pair)
     assert code == 0 and "3 of 3 ran" in out, errors
-    assert {"a.html", "b.html", "timed.html"} <= {path.name for path in Path("build").iterdir()}
+    assert {path.stem for path in Path("build/executed").glob("*.ipynb")} == {"a", "b", "timed"}
 
 
-def test_the_lessons_that_read_a_stopwatch_say_so():
+def test_the_lessons_that_measure_time_are_tagged():
     timed = [
         path.name[:2] for path in lessons_in(ROOT) if run.measures_time(run.read_notebook(path))
     ]
@@ -54,21 +58,19 @@ def test_the_default_fits_the_cores_and_the_memory(cores, gigabytes, jobs, monke
     assert run.default_jobs() == jobs
 
 
-def test_no_jobs_is_refused(cli):
+def test_zero_jobs_is_rejected(cli):
     code, _, errors = cli("run", "--jobs", 0)
     assert code == 2 and "Give 1 or more" in errors
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_every_kernel_and_starts_no_more(number):
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
+def test_a_signal_kills_every_kernel_and_starts_no_new_one(number):
     stuck = "(here / f'{os.getpid()}.pid').touch(); time.sleep(600)"
     names = [notebook(name, stuck) for name in "abc"]
     command = [sys.executable, "-m", "ddp_tutorial", "run", "--jobs", "2", *names]
-
-    def heed_ctrl_c():  # A shell's background job would inherit that it is ignored.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
             eventually(lambda: len(list(Path().glob("*.pid"))) == 2, seconds=120)
             process.send_signal(number)

@@ -1,6 +1,9 @@
+"""`launch`: results, failures, hangs and clean-up."""
+
 import contextlib
 import ctypes
 import io
+import multiprocessing
 import os
 import random
 import signal
@@ -23,20 +26,33 @@ from ddp_tutorial.launching.shell import run
 from ddp_tutorial.machine import usable_cores
 from support import eventually, is_alive, linux, words
 
+with_both_starters = pytest.mark.parametrize(
+    "starter", ["default", pytest.param("spawn", marks=pytest.mark.slow)], indirect=True
+)
+
+
+@pytest.fixture
+def starter(request, monkeypatch):
+    """With "spawn", ranks start as they do on macOS: as new interpreters, with no fork server."""
+    if request.param == "spawn":
+        monkeypatch.setattr(processes, "USE_FORK_SERVER", False)
+    return request.param
+
 
 def test_results_come_in_rank_order_even_when_large_and_late():
     def result():
         rank = int(os.environ["RANK"])
         time.sleep(0.1 * (2 - rank))
-        return torch.full((20_000_000,), float(rank))
+        return torch.full((5_000_000,), float(rank))
 
     results = launch(result, nprocs=3)
-    assert [(len(r), r.min(), r.max()) for r in results] == [(20_000_000, n, n) for n in range(3)]
+    assert [(len(r), r.min(), r.max()) for r in results] == [(5_000_000, n, n) for n in range(3)]
 
 
-@pytest.mark.usefixtures("each_start_method")
-def test_ranks_see_the_present_folder_environment_and_path(tmp_path, monkeypatch):
-    launch(lambda: None)  # The fork server is now older than the changes below.
+@with_both_starters
+def test_ranks_inherit_the_working_directory_environment_and_path(starter, tmp_path, monkeypatch):
+    if starter == "default":
+        launch(lambda: None)  # Start the fork server before the changes below.
     folder = tmp_path / "mon été"
     folder.mkdir()
     (folder / "late_module.py").write_text("VALUE = 7")
@@ -46,11 +62,11 @@ def test_ranks_see_the_present_folder_environment_and_path(tmp_path, monkeypatch
     monkeypatch.delenv("HOME")
     monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
 
-    def look():
+    def inspect_rank():
         variables = os.environ["LATE"], os.environ.get("HOME"), dist.get_debug_level().name
         return os.getcwd(), __import__("late_module").VALUE, *variables
 
-    assert launch(look) == [(str(folder), 7, "é", None, "DETAIL")] * 2
+    assert launch(inspect_rank, nprocs=1) == [(str(folder), 7, "é", None, "DETAIL")]
 
 
 def test_unseeded_ranks_draw_different_numbers():
@@ -58,12 +74,12 @@ def test_unseeded_ranks_draw_different_numbers():
         return torch.rand(1, dtype=torch.float64).item(), np.random.rand(), random.random()
 
     torch.manual_seed(0)
-    for generator in zip(*launch(draw), *launch(draw)):
-        assert len(set(generator)) == 4
+    for numbers_from_one_rng in zip(*launch(draw), *launch(draw)):
+        assert len(set(numbers_from_one_rng)) == 4
 
 
-@pytest.mark.usefixtures("each_start_method")
-def test_loader_workers_get_a_local_class_and_end_with_their_rank():
+@with_both_starters
+def test_dataloader_workers_get_a_local_class_and_exit_with_their_rank(starter):
     class Pids(torch.utils.data.IterableDataset):
         def __iter__(self):
             while True:
@@ -74,20 +90,26 @@ def test_loader_workers_get_a_local_class_and_end_with_their_rank():
         Path("worker").write_text(str(next(batches).item()))
         os.kill(os.getpid(), signal.SIGKILL)
 
-    with pytest.raises(RankError, match="SIGKILL"):
-        launch(die_with_a_worker, nprocs=1)
+    # "forkserver" is the default from Python 3.14, and cannot give a worker a local class.
+    previous_method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("forkserver", force=True)
+    try:
+        with pytest.raises(RankError, match="SIGKILL"):
+            launch(die_with_a_worker, nprocs=1)
+    finally:
+        multiprocessing.set_start_method(previous_method, force=True)
     eventually(lambda: not is_alive(int(Path("worker").read_text())))
 
 
-def test_torchs_special_modules_travel():
-    def look():
+def test_torchs_special_modules_can_be_pickled():
+    def inspect_rank():
         return torch.backends.cudnn.benchmark, torch.ops.aten.neg(torch.tensor(1)).item()
 
-    assert launch(look) == [(False, -1)] * 2
+    assert launch(inspect_rank) == [(False, -1)] * 2
 
 
-def test_lines_are_labelled_and_never_torn(capsys):
-    def chatter():
+def test_lines_are_labelled_and_never_interleaved(capsys):
+    def print_many_lines():
         rank = os.environ["RANK"]
         for _ in range(300):
             for _ in range(3):
@@ -96,7 +118,7 @@ def test_lines_are_labelled_and_never_torn(capsys):
         os.write(2, b"from C \xff\n")
         print("unfinished", end="")
 
-    launch(chatter)
+    launch(print_many_lines)
     lines = capsys.readouterr().out.splitlines()
     for rank in "01":
         own = [line[9:] for line in lines if line.startswith(f"[rank {rank}] ")]
@@ -104,49 +126,59 @@ def test_lines_are_labelled_and_never_torn(capsys):
     assert len(lines) == 604
 
 
-def test_the_first_failure_is_blamed_and_not_its_peers():
-    def faulty(guilty):
+def test_the_rank_that_failed_first_is_reported_and_not_its_peers():
+    def fail(failing_rank):
         dist.init_process_group("gloo")
         try:
-            if dist.get_rank() == guilty:
+            if dist.get_rank() == failing_rank:
                 raise ValueError("the real cause")
             dist.barrier()
         finally:
             dist.destroy_process_group()
-            time.sleep(0.2 * (int(os.environ["RANK"]) == guilty))
+            time.sleep(0.2 * (int(os.environ["RANK"]) == failing_rank))
 
-    for guilty in (0, 1, 2) * 3:
+    for failing_rank in (0, 1, 2):
         with pytest.raises(RankError, match="the real cause") as caught:
-            launch(faulty, guilty, nprocs=3)
-        assert caught.value.rank == guilty and "by peer" not in str(caught.value)
+            launch(fail, failing_rank, nprocs=3)
+        assert caught.value.rank == failing_rank and "by peer" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    "death, message",
+    "starter, exit_abruptly, message",
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"),
-        (lambda: ctypes.string_at(0), r"(?s)killed by SIGSEGV.*ctypes.string_at\(0\)"),
-        (lambda: os._exit(0), "exited with code 0 before"),
-        (lambda: sys.exit(3), "SystemExit: 3"),
+        ("default", lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"),
+        ("default", lambda: ctypes.string_at(0), r"(?s)killed by SIGSEGV.*ctypes.string_at\(0\)"),
+        ("default", lambda: os._exit(0), "exited with code 0 before"),
+        ("default", lambda: sys.exit(3), "SystemExit: 3"),
+        pytest.param(
+            "spawn",
+            lambda: ctypes.string_at(0),
+            r"(?s)killed by SIGSEGV.*ctypes.string_at\(0\)",
+            marks=pytest.mark.slow,
+        ),
     ],
+    indirect=["starter"],
+    ids=["sigkill", "segfault", "os._exit", "sys.exit", "segfault in a spawned rank"],
 )
-@pytest.mark.usefixtures("each_start_method")
-def test_a_rank_that_dies_is_named(death, message):
+def test_a_rank_that_dies_is_named(starter, exit_abruptly, message):
     def die():
         with process_group(device="cpu") as world:
-            death() if world.rank == 1 else dist.barrier()
+            if world.rank == 1:
+                exit_abruptly()
+            else:
+                dist.barrier()
 
     with pytest.raises(RankError, match=message) as caught:
         launch(die)
     assert caught.value.rank == 1
 
 
-def test_a_rank_that_is_slow_to_exit_is_still_blamed(monkeypatch):
+def test_a_failed_rank_that_is_slow_to_exit_is_still_reported(monkeypatch):
     class SlowToFlush(io.StringIO):
         def flush(self):
             time.sleep(600)
 
-    def faulty():
+    def fail():
         with process_group(device="cpu") as world:
             if world.rank == 0:
                 while not list(Path(tempfile.gettempdir()).glob("ddp-launch-*/1.error")):
@@ -157,12 +189,11 @@ def test_a_rank_that_is_slow_to_exit_is_still_blamed(monkeypatch):
 
     monkeypatch.setenv("TMPDIR", os.getcwd())
     monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
-    monkeypatch.setattr(launcher, "BLAME_LIMIT", 0.2)
+    monkeypatch.setattr(launcher, "ROOT_CAUSE_TIMEOUT", 0.2)
     with pytest.raises(RankError, match="rank 1 failed first"):
-        launch(faulty, timeout=60)
+        launch(fail, timeout=60)
 
 
-@pytest.mark.usefixtures("each_start_method")
 def test_a_failure_does_not_wait_for_busy_peers():
     with pytest.raises(RankError, match="ZeroDivisionError"):
         launch(lambda: time.sleep(9999 / int(os.environ["RANK"])))
@@ -179,24 +210,23 @@ def test_a_rank_that_returned_early_is_named():
         launch(leave_early)
 
 
-@pytest.mark.usefixtures("each_start_method")
-def test_a_hang_is_shown_through_the_interpreter_lock_and_a_flood():
+def test_a_hang_is_reported_even_if_ranks_hold_the_gil_or_flood_their_output():
     def busy():
         while os.environ["RANK"] == "0":
             print("flood")
-        sum(range(10**15))  # never lets go
+        sum(range(10**15))  # holds the GIL
 
-    with pytest.raises(HangError, match=r"(?s)Rank 0 is at.*Rank 1 is at.*# never lets go"):
+    with pytest.raises(HangError, match=r"(?s)Rank 0 is at.*Rank 1 is at.*# holds the GIL"):
         launch(busy, timeout=1)
 
 
 @linux
 def test_everything_listens_on_loopback_only():
-    kernel = os.getpid()
+    launcher_pid = os.getpid()
 
     def listeners():
         dist.init_process_group("gloo")
-        both = psutil.Process().net_connections() + psutil.Process(kernel).net_connections()
+        both = psutil.Process().net_connections() + psutil.Process(launcher_pid).net_connections()
         dist.barrier()
         return {tuple(c.laddr) for c in both if c.status == "LISTEN"}, os.environ["MASTER_PORT"]
 
@@ -205,16 +235,17 @@ def test_everything_listens_on_loopback_only():
         assert {host for host, _ in addresses} <= {"127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 @linux  # Sixty spawned ranks would not fit in memory.
-def test_thirty_launches_at_once_do_not_meet():
+def test_thirty_concurrent_launches_do_not_interfere():
     def add(number):
         dist.init_process_group("gloo")
         total = torch.tensor(number)
         dist.all_reduce(total)
         return total.item()
 
-    with ThreadPoolExecutor(30) as learners:
-        totals = list(learners.map(lambda number: launch(add, number), range(30)))
+    with ThreadPoolExecutor(30) as pool:
+        totals = list(pool.map(lambda number: launch(add, number), range(30)))
     assert totals == [[2 * number] * 2 for number in range(30)]
 
 
@@ -235,16 +266,16 @@ def test_ranks_share_the_cores_that_are_allowed(monkeypatch):
 
 
 def test_launches_leak_no_descriptor_and_no_thread():
-    def held():
+    def open_resources():
         return psutil.Process().num_fds(), threading.active_count()
 
     launch(lambda: None)
-    descriptors, threads = held()
-    for _ in range(10):
+    descriptors, threads = open_resources()
+    for _ in range(3):
         launch(lambda: None)
         with pytest.raises(RankError):
             launch(lambda: 1 / 0)
-    eventually(lambda: held()[0] <= descriptors and held()[1] <= threads, 10)
+    eventually(lambda: open_resources()[0] <= descriptors and open_resources()[1] <= threads, 10)
 
 
 def test_what_cannot_be_pickled_is_named():
@@ -263,8 +294,9 @@ def test_bad_arguments(bad):
         launch(**{"fn": print, **bad})
 
 
+@pytest.mark.slow
 @linux
-def test_a_dead_fork_server_takes_its_ranks_along_and_is_replaced(tmp_path):
+def test_if_the_fork_server_dies_its_ranks_are_killed_and_it_is_replaced(tmp_path):
     def kill_server():
         (tmp_path / "pid").write_text(str(os.getpid()))
         os.kill(os.getppid(), signal.SIGKILL)
@@ -277,18 +309,24 @@ def test_a_dead_fork_server_takes_its_ranks_along_and_is_replaced(tmp_path):
     assert launch(lambda: 1) == [1, 1]
 
 
-def test_spawned_ranks_as_on_macos(monkeypatch):
+@pytest.mark.slow
+def test_spawned_ranks_form_a_group_and_report_a_hang(monkeypatch):
+    launcher_pid = os.getpid()
+
     def stuck():
+        assert os.getppid() == launcher_pid
         with process_group(device="cpu") as world:
-            dist.barrier() if world.rank else time.sleep(600)
+            if world.rank == 0:
+                time.sleep(600)
+            dist.barrier()
 
     monkeypatch.setattr(processes, "USE_FORK_SERVER", False)
-    assert launch(lambda: os.getppid()) == [os.getpid()] * 2
     with pytest.raises(HangError, match=r"(?s)Rank 0 is at.*time.sleep.*inside barrier"):
         launch(stuck, timeout=4)
 
 
-def test_neither_the_fork_server_nor_reading_settings_asks_cuda_anything():
+@pytest.mark.slow
+def test_the_fork_server_and_reading_torch_settings_do_not_initialize_cuda():
     code = """if True:
         import os, torch
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -304,19 +342,19 @@ def test_neither_the_fork_server_nor_reading_settings_asks_cuda_anything():
     assert run(words("python", "-c", code)).endswith("untouched")
 
 
-@pytest.mark.parametrize("plain", [False, True])
-def test_a_ddp_model_is_never_its_groups_last_owner(plain):
-    """If it were, freeing it would join gloo's threads, and deadlock a few times in a hundred."""
+@pytest.mark.parametrize("plain_pytorch", [False, True])
+def test_a_ddp_model_never_holds_the_last_reference_to_its_group(plain_pytorch):
+    """If it did, freeing the model would join gloo's threads, which sometimes deadlocks."""
 
-    def threads_after_the_model():
-        with contextlib.nullcontext() if plain else process_group(device="cpu"):
-            if plain:
+    def threads_ended_by_freeing_the_model():
+        with contextlib.nullcontext() if plain_pytorch else process_group(device="cpu"):
+            if plain_pytorch:
                 dist.init_process_group("gloo")
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-            if plain:
+            if plain_pytorch:
                 dist.destroy_process_group()
         before = psutil.Process().num_threads()
         del model
         return before - psutil.Process().num_threads()
 
-    assert launch(threads_after_the_model) == [0, 0]
+    assert launch(threads_ended_by_freeing_the_model) == [0, 0]

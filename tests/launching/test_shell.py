@@ -1,3 +1,5 @@
+"""`run`, `Job` and `free_port`."""
+
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from ddp_tutorial.launching.shell import CommandError, Job, free_port, run
 from support import is_alive, linux, words
 
 
-def test_the_command_is_shown_and_its_words_arrive_whole(capsys):
+def test_the_command_is_echoed_and_its_arguments_are_not_expanded(capsys):
     code = "import os, sys; print(os.environ['A'], sys.argv[1:])"
     command = "A='x y' " + words("python", "-c", code, "$(id)", "#é z")
     assert run(command) == "x y ['$(id)', '#é z']"
@@ -44,7 +46,7 @@ def test_errors(command, options, message):
 
 
 @pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN])
-def test_the_interrupt_handler_is_left_as_it_was(handler):
+def test_the_sigint_handler_is_restored(handler):
     before = signal.signal(signal.SIGINT, handler)
     try:
         run("true")
@@ -53,7 +55,7 @@ def test_the_interrupt_handler_is_left_as_it_was(handler):
         signal.signal(signal.SIGINT, before)
 
 
-def test_a_job_that_is_interrupted_from_inside_ends_its_commands():
+def test_an_interrupt_inside_a_job_kills_its_commands():
     with pytest.raises(KeyboardInterrupt, match="the commands were stopped"), Job() as job:
         sleeper = job.start("sleep 600")
         raise KeyboardInterrupt
@@ -72,7 +74,7 @@ def test_free_ports_are_distinct_and_usable():
         assert server.getsockname()[1] == ports[0]
 
 
-def test_only_local_ranks_are_sent_to_loopback(monkeypatch):
+def test_only_local_ranks_are_set_to_use_loopback(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     assert run("sh -c 'echo [$GLOO_SOCKET_IFNAME]'") == "[]"  # sbatch would pass it to the nodes.
     assert run("""python -c 'import os; print(os.environ["GLOO_SOCKET_IFNAME"])'""").startswith(

@@ -1,4 +1,4 @@
-"""The system's Chromium, cut off from everything but this machine."""
+"""The system's Chromium, with every request outside this machine blocked."""
 
 import re
 import shutil
@@ -23,13 +23,13 @@ def open_browser():
 
 @contextmanager
 def browser_page(browser):
-    """A page with storage of its own, and the outside addresses that it was refused."""
-    refused = []
+    """Yield a page with its own storage, and the list of outside URLs that were blocked."""
+    blocked = []
     page = browser.new_page(viewport={"width": 1280, "height": 720})
     page.set_default_timeout(120_000)
     outside = re.compile(r"^https?://(?!127\.0\.0\.1[:/])")
-    page.route(outside, lambda route: (refused.append(route.request.url), route.abort()))
+    page.route(outside, lambda route: (blocked.append(route.request.url), route.abort()))
     try:
-        yield page, refused
+        yield page, blocked
     finally:
         page.close()

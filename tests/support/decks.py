@@ -1,9 +1,9 @@
-"""What a room sees of a deck, measured in the browser."""
+"""Measure a slide deck in the browser, and list its problems."""
 
 from ddp_tutorial.course.slides.outline import PREDICT
 
-SMALLEST_TYPE = 18
-LABELS_ON_A_PAGE = 10 * 100 / 72  # 10 points, at the 100 dots an inch of a figure on a page.
+MIN_FONT_SIZE = 18
+LABEL_SIZE = 10 * 100 / 72  # 10 points, in pixels, at the 100 dpi of a figure in the book.
 
 MEASURE_SLIDE = """() => {
     const slide = Reveal.getCurrentSlide(), sheet = slide.querySelector(".sheet");
@@ -15,22 +15,21 @@ MEASURE_SLIDE = """() => {
         sizes.push(parseFloat(getComputedStyle(parent).fontSize) * Reveal.getScale());
         boxes.push(range.getBoundingClientRect());
     }
-    const pictures = [...sheet.querySelectorAll("img")];
-    boxes.push(...pictures.map(picture => picture.getBoundingClientRect()));
-    const enlargement = picture => {
-        const box = picture.getBoundingClientRect();
-        const shape = picture.naturalWidth / picture.naturalHeight;
-        const onAPage = parseFloat(picture.parentElement.style.getPropertyValue("--width"));
-        return Math.min(box.width, box.height * shape) / onAPage;
+    const images = [...sheet.querySelectorAll("img")];
+    boxes.push(...images.map(image => image.getBoundingClientRect()));
+    const scale = image => {
+        const box = image.getBoundingClientRect();
+        const aspect = image.naturalWidth / image.naturalHeight;
+        const pageWidth = parseFloat(image.parentElement.style.getPropertyValue("--width"));
+        return Math.min(box.width, box.height * aspect) / pageWidth;
     };
     return {
         heading: sheet.querySelector(":scope > :is(h1, h2):first-child")?.innerText,
-        type: Math.min(...sizes),
-        fitted: parseFloat(sheet.style.fontSize),
+        font_size: Math.min(...sizes),
         cut: sheet.scrollHeight > sheet.clientHeight || sheet.scrollWidth > sheet.clientWidth
             || boxes.some(box => box.top < 0 || box.bottom > innerHeight || box.right > innerWidth),
-        broken: pictures.some(picture => !picture.naturalWidth),
-        figures: [...sheet.querySelectorAll("figure img")].map(enlargement),
+        broken: images.some(image => !image.naturalWidth),
+        figures: [...sheet.querySelectorAll("figure img")].map(scale),
         quoted: [...sheet.querySelectorAll(".quoted")].map(block => (
             {kind: block.classList[1], cell: +block.dataset.cell, text: block.textContent}
         )),
@@ -39,19 +38,18 @@ MEASURE_SLIDE = """() => {
 }"""
 
 
-def measure_slides(page, deck, on_slide=lambda number: None):
-    """Goes through the deck as a speaker does, with the right arrow key."""
+def measure_slides(page, deck):
+    """Step through the deck with the right arrow key, and measure each slide."""
     page.goto(deck.absolute().as_uri())
     page.wait_for_function("document.querySelector('.sheet').style.fontSize")
     slides = []
-    for number in range(1, page.evaluate("Reveal.getTotalSlides()") + 1):
+    for _ in range(page.evaluate("Reveal.getTotalSlides()")):
         slides.append(page.evaluate(MEASURE_SLIDE))
-        on_slide(number)
         page.keyboard.press("ArrowRight")
     return slides
 
 
-def faults_of_a_slide(slide):
+def slide_problems(slide):
     if not slide["heading"]:
         yield "has no heading"
     if not slide["notes"]:
@@ -59,16 +57,16 @@ def faults_of_a_slide(slide):
     if slide["cut"]:
         yield "is cut off"
     if slide["broken"]:
-        yield "has a picture that does not load"
-    if slide["type"] < SMALLEST_TYPE:
-        yield f"has text of {slide['type']:.1f} px"
-    for enlargement in slide["figures"]:
-        if enlargement * LABELS_ON_A_PAGE < SMALLEST_TYPE:
-            yield f"has a figure with labels of {enlargement * LABELS_ON_A_PAGE:.1f} px"
+        yield "has an image that does not load"
+    if slide["font_size"] < MIN_FONT_SIZE:
+        yield f"has text of {slide['font_size']:.1f} px"
+    for scale in slide["figures"]:
+        if scale * LABEL_SIZE < MIN_FONT_SIZE:
+            yield f"has a figure with labels of {scale * LABEL_SIZE:.1f} px"
 
 
-def faults_of_a_predict(slide, following):
-    """What a later cell shows, or asserts, is the answer."""
+def predict_problems(slide, following):
+    """A Predict's answer is the output or assert of a later cell. It belongs on the next slide."""
     for asked in (block["cell"] for block in slide["quoted"] if block["kind"] == "predict"):
         for block in slide["quoted"]:
             gives_away = block["kind"] in ("output", "figure") or "assert " in block["text"]
@@ -78,14 +76,14 @@ def faults_of_a_predict(slide, following):
             yield "has a Predict that the next slide does not answer"
 
 
-def faults_of_a_deck(slides, notebook):
-    faults = [
-        f"slide {number} ({slide['heading']}) {fault}"
+def deck_problems(slides, notebook):
+    problems = [
+        f"slide {number} ({slide['heading']}) {problem}"
         for number, (slide, following) in enumerate(zip(slides, [*slides[1:], {"quoted": []}]), 1)
-        for fault in (*faults_of_a_slide(slide), *faults_of_a_predict(slide, following))
+        for problem in (*slide_problems(slide), *predict_problems(slide, following))
     ]
     asked = sum(block["kind"] == "predict" for slide in slides for block in slide["quoted"])
     in_the_lesson = sum(len(PREDICT.findall(cell.source)) for cell in notebook.cells)
     if asked != in_the_lesson:
-        faults.append(f"the deck has {asked} of the lesson's {in_the_lesson} Predicts")
-    return faults
+        problems.append(f"the deck has {asked} of the lesson's {in_the_lesson} Predicts")
+    return problems

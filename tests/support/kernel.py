@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jupyter_client.manager import KernelManager
 
-from ddp_tutorial.course.run import ThisPython
+from ddp_tutorial.course.run import CurrentPythonKernel
 
 IMPORTS = """
     import os, sys, time, torch, torch.distributed as dist
@@ -19,13 +19,13 @@ class Reply:
     output: str = ""
     error: str | None = None
     traceback: str = ""
-    displays: list = field(default_factory=list)  # As they would be saved: updates replace.
+    displays: list = field(default_factory=list)  # An update replaces the display's data.
 
 
 class Kernel:
     def __init__(self, folder, first_cell=IMPORTS):
         self.folder = folder
-        self.manager = KernelManager(kernel_spec_manager=ThisPython())
+        self.manager = KernelManager(kernel_spec_manager=CurrentPythonKernel())
         self.manager.start_kernel(cwd=str(folder))
         self.client = self.manager.client()
         self.client.start_channels()
@@ -37,7 +37,7 @@ class Kernel:
         self.reply = Reply()
 
     def read(self, until=lambda output: False):
-        """Gather the cell's output until it ends, or satisfies `until`."""
+        """Collect the cell's output until the cell ends or `until(output)` is true."""
         while not until(self.reply.output):
             message = self.client.get_iopub_msg(timeout=120)
             kind, content = message["msg_type"], message["content"]

@@ -9,28 +9,33 @@ import nbformat
 import pytest
 from filelock import FileLock
 
-from ddp_tutorial.course.book.executed import keep
+from ddp_tutorial.course.book.executed import save_executed
 from ddp_tutorial.course.lessons import lessons_in
 from support import ROOT
 
+CORE_LESSONS = ("00", "01", "02", "03", "04", "05")
 WORKSHOP = ("opening", "capstone", "questionnaire")
 LESSONS = [*lessons_in(ROOT), *(ROOT / f"notebooks/workshop/{name}.ipynb" for name in WORKSHOP)]
 
 
-def slow_if_about_clusters(lesson):
-    """Those lessons start dozens of torchrun agents, which takes minutes."""
-    about_clusters = lesson.stem in ("08_slurm", "09_kubernetes", "10_kubeflow")
-    return pytest.param(lesson, id=lesson.stem, marks=[pytest.mark.slow] if about_clusters else [])
+def slow_unless_core(lesson):
+    is_core = lesson.name[:2] in CORE_LESSONS
+    return pytest.param(lesson, id=lesson.stem, marks=[] if is_core else [pytest.mark.slow])
 
 
+each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 each_executed_lesson = pytest.mark.parametrize(
-    "lesson", [slow_if_about_clusters(lesson) for lesson in LESSONS]
+    "lesson", [slow_unless_core(lesson) for lesson in LESSONS]
 )
 
 
 @dataclass
 class Executions:
-    """`folder` is shared by pytest's workers. It gets a copy of the course for each notebook."""
+    """Executes each notebook on first use, in its own copy of the course.
+
+    `folder` is shared by all pytest-xdist workers, and a file lock stops two of them from executing
+    the same notebook.
+    """
 
     folder: Path
 
@@ -51,13 +56,13 @@ class Executions:
                 if result.exists():
                     with pytest.MonkeyPatch.context() as patch:
                         patch.chdir(course)
-                        keep(nbformat.read(result, as_version=4), path, self.build)
+                        save_executed(nbformat.read(result, as_version=4), path, self.build)
         assert not errors.read_text(), errors.read_text()
         return nbformat.read(result, as_version=4)
 
 
 def execute_in_new_course(course, notebook):
-    """As a user's CI would. Returns the errors, if it fails."""
+    """Execute the notebook with nbconvert. Return its errors, or "" if it passes."""
     init = [sys.executable, "-m", "ddp_tutorial", "init", course]
     for command in (init, ["git", "-C", course, "init"], ["git", "-C", course, "add", "."]):
         subprocess.run(command, check=True, capture_output=True)

@@ -1,4 +1,4 @@
-"""What is in the book, what each page is called, and where a link between two files leads."""
+"""The book's files, the names of their pages, and the links between them."""
 
 import posixpath
 import re
@@ -9,10 +9,10 @@ from urllib.parse import unquote
 
 from nbformat import NotebookNode
 
-from ddp_tutorial.course.book.executed import page_of_notebook
+from ddp_tutorial.course.book.executed import notebook_page_name
 from ddp_tutorial.course.lessons import LESSON_FILE, files_of, own_course, packaged_course
 
-# Shell patterns of pages, in the sidebar's order. A page belongs to the first that it matches.
+# The sidebar's sections, as glob patterns of page names. A page goes where it first matches.
 PARTS = {
     "Start": ["docs-setup", "opening"],
     "Core": ["0[0-5]_*"],
@@ -36,80 +36,84 @@ PARTS = {
 LANGUAGES = {".py": "python", ".yaml": "yaml", ".sbatch": "bash"}
 CODE_OR_LINK = re.compile(
     r"(?P<ticks>`+)[^`].*?(?P=ticks)"
-    r"|(?P<picture>!?)\[(?P<text>[^\[\]]*)\]\((?P<path>[^()\s:#]+)(?P<anchor>#[^()\s]*)?\)",
+    r"|(?P<image>!?)\[(?P<text>[^\[\]]*)\]\((?P<path>[^()\s:#]+)(?P<anchor>#[^()\s]*)?\)",
     re.DOTALL,
 )
 
 
-def page_of(place: PurePosixPath) -> str | None:
-    """The page of a file of the course. All pages lie in one folder, under released names."""
-    if place.suffix == ".ipynb":
-        return page_of_notebook(Path(place))
-    if place.parent.name in ("solutions", "slides") or place.name == "questions.yaml":
+def page_name(rel_path: PurePosixPath) -> str | None:
+    """Return the name of a course file's page, or None if it has none. Pages share one folder."""
+    if rel_path.suffix == ".ipynb":
+        return notebook_page_name(Path(rel_path))
+    if rel_path.parent.name in ("solutions", "slides") or rel_path.name == "questions.yaml":
         return None
-    if place.suffix == ".md" or place.suffix in LANGUAGES:
-        return f"{place.parent.name}-{place.stem}"
+    if rel_path.suffix == ".md" or rel_path.suffix in LANGUAGES:
+        return f"{rel_path.parent.name}-{rel_path.stem}"
     return None
 
 
-def files_for_book() -> dict[PurePosixPath, Path]:
-    """By their place in the course. The learner's copy of a file comes before the package's.
+def book_files() -> dict[PurePosixPath, Path]:
+    """Map each path relative to the course to its file, preferring the learner's copy.
 
-    Of the learner's other files, only outlines go in: the book may be published.
+    The book may be published, so files that the learner added are left out, except slide outlines.
     """
     package, own = packaged_course(), own_course() or packaged_course()
     found = {path.relative_to(package): path for path in files_of(package)}
     for path in files_of(own):
-        place = path.relative_to(own)
-        if place in found or place.match("notebooks/slides/*.md"):
-            found[place] = path
+        rel_path = path.relative_to(own)
+        if rel_path in found or rel_path.match("notebooks/slides/*.md"):
+            found[rel_path] = path
     return {
-        PurePosixPath(place.as_posix()): path
-        for place, path in found.items()
-        if place.suffix != ".ipynb" or is_taught(place)
+        PurePosixPath(rel_path.as_posix()): path
+        for rel_path, path in found.items()
+        if rel_path.suffix != ".ipynb" or is_course_notebook(rel_path)
     }
 
 
-def is_taught(notebook: Path) -> bool:
+def is_course_notebook(notebook: Path) -> bool:
     return bool(LESSON_FILE.fullmatch(notebook.name)) or notebook.parent.name == "workshop"
 
 
 @dataclass
 class Contents:
+    """The book's files by relative path, and the executed notebooks by page name."""
+
     files: dict[PurePosixPath, Path]
     executed: dict[str, NotebookNode]
 
     def __post_init__(self) -> None:
-        self.places = {page: place for place in self.files if (page := page_of(place))}
+        self.sources = {page: rel_path for rel_path in self.files if (page := page_name(rel_path))}
 
     def folder_of(self, page: str) -> PurePosixPath:
-        """A notebook from elsewhere is read as if it lay among the lessons."""
-        return self.places[page].parent if page in self.places else PurePosixPath("notebooks")
+        """Return the folder that a page's links are relative to: notebooks/ for an outside file."""
+        return self.sources[page].parent if page in self.sources else PurePosixPath("notebooks")
 
-    def read(self, place: PurePosixPath | str) -> str:
-        return self.files[PurePosixPath(place)].read_text(encoding="utf-8-sig", errors="replace")
+    def read(self, rel_path: PurePosixPath | str) -> str:
+        return self.files[PurePosixPath(rel_path)].read_text(encoding="utf-8-sig", errors="replace")
 
     def relink(
-        self, markdown: str, folder: PurePosixPath, address: Callable[[str, str], str]
+        self, markdown: str, folder: PurePosixPath, make_url: Callable[[str, str], str]
     ) -> str:
-        """Point each link to a file at `address(its page, its anchor)`. With no page, unlink it."""
+        """Point each link to a file at `make_url(page, anchor)`. Unlink files with no page."""
 
         def replace(found: re.Match) -> str:
             if found["ticks"]:
                 return found[0]
-            place = PurePosixPath(posixpath.normpath(folder / unquote(found["path"])))
-            if found["picture"]:
-                return f"![{found['text']}](<files/{place}>)" if place in self.files else found[0]
-            target = page_of(place)
-            if target in self.places or target in self.executed:
-                return f"[{found['text']}](<{address(target, found['anchor'] or '')}>)"
+            rel_path = PurePosixPath(posixpath.normpath(folder / unquote(found["path"])))
+            if found["image"]:
+                if rel_path not in self.files:
+                    return found[0]
+                return f"![{found['text']}](<files/{rel_path}>)"
+            target = page_name(rel_path)
+            if target in self.sources or target in self.executed:
+                return f"[{found['text']}](<{make_url(target, found['anchor'] or '')}>)"
             return found["text"]
 
         return CODE_OR_LINK.sub(replace, markdown)
 
-    def for_sphinx(self, markdown: str, page: str) -> str:
+    def relink_for_sphinx(self, markdown: str, page: str) -> str:
         def source_file(target: str, anchor: str) -> str:
-            is_notebook = target in self.executed or self.places[target].suffix == ".ipynb"
+            is_notebook = target in self.executed or self.sources[target].suffix == ".ipynb"
             return f"{target}{'.ipynb' if is_notebook else '.md'}{anchor}"
 
         return self.relink(markdown, self.folder_of(page), source_file)

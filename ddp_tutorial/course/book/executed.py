@@ -1,4 +1,4 @@
-"""The executed notebooks, kept in the build so that running one lesson loses no other's outputs."""
+"""Store executed notebooks in build/, so that running one lesson keeps the others' outputs."""
 
 import base64
 import copy
@@ -19,34 +19,35 @@ from ddp_tutorial.files import writable_folder, write_text
 
 FOLDER = "executed"
 SPHINX_PAGES = ("index", "search", "genindex")
-ON_EVERY_MACHINE = ("/", "/tmp", "/usr", "/usr/local")
-PICTURE = re.compile(r"(!\[[^\]]*\]\()([^()\s]+)")
+GENERIC_FOLDERS = ("/", "/tmp", "/usr", "/usr/local")
+IMAGE_LINK = re.compile(r"(!\[[^\]]*\]\()([^()\s]+)")
 
 
-def page_of_notebook(path: Path) -> str:
+def notebook_page_name(path: Path) -> str:
     return f"{path.stem}-notebook" if path.stem in SPHINX_PAGES else path.stem
 
 
-def keep(notebook: NotebookNode, source: Path, build: Path) -> None:
-    """Store a copy that needs no file beside it, and names no folder of this machine."""
+def save_executed(notebook: NotebookNode, source: Path, build: Path) -> None:
+    """Save a copy of the notebook with its images embedded and local paths hidden."""
     notebook = copy.deepcopy(notebook)
     hide_paths = path_hider(source)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = with_pictures_inside(cell, source.parent)
+            cell.source = embed_images(cell, source.parent)
         for output in cell.get("outputs", []):
             output.update(map_texts(output, hide_paths))
     folder = writable_folder(build / FOLDER)
-    write_text(folder / f"{page_of_notebook(source)}.ipynb", nbformat.writes(notebook))
+    write_text(folder / f"{notebook_page_name(source)}.ipynb", nbformat.writes(notebook))
 
 
-def kept(build: Path) -> dict[str, NotebookNode]:
+def load_executed(build: Path) -> dict[str, NotebookNode]:
     paths = sorted((build / FOLDER).glob("*.ipynb"))
     return {path.stem: nbformat.read(path, as_version=4) for path in paths}
 
 
 def path_hider(source: Path) -> Callable[[str], str]:
-    stand_ins = {
+    """Return a function that replaces this machine's folders in a text with placeholders."""
+    placeholders = {
         source.parent: "/path/to/notebooks",
         Path.cwd(): "/path/to/course",
         Path(__file__).parents[3]: "/path/to/packages",
@@ -58,10 +59,10 @@ def path_hider(source: Path) -> Callable[[str], str]:
         Path.home(): "/path/to/home",
     }
     names = {
-        str(spelling): name
-        for folder, name in stand_ins.items()
-        for spelling in (folder, folder.resolve())
-        if str(spelling) not in ON_EVERY_MACHINE
+        str(variant): name
+        for folder, name in placeholders.items()
+        for variant in (folder, folder.resolve())
+        if str(variant) not in GENERIC_FOLDERS
     }
     longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
     # A traceback colours its paths, so one may follow the "m" that ends a colour code.
@@ -80,7 +81,7 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def with_pictures_inside(cell: NotebookNode, folder: Path) -> str:
+def embed_images(cell: NotebookNode, folder: Path) -> str:
     attachments = cell.pop("attachments", {})
 
     def embed(found: re.Match) -> str:
@@ -94,4 +95,4 @@ def with_pictures_inside(cell: NotebookNode, folder: Path) -> str:
             return found[0]
         return f"{found[1]}data:{kind};base64,{''.join(encoded.split())}"
 
-    return PICTURE.sub(embed, cell.source)
+    return IMAGE_LINK.sub(embed, cell.source)

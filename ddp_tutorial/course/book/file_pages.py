@@ -3,8 +3,8 @@
 import difflib
 from pathlib import PurePosixPath
 
-from ddp_tutorial.course.book.contents import LANGUAGES, Contents, page_of
-from ddp_tutorial.course.book.markup import buttons, download, fenced, literal
+from ddp_tutorial.course.book.contents import LANGUAGES, Contents, page_name
+from ddp_tutorial.course.book.markup import buttons, download_link, escape_markdown, fenced
 from ddp_tutorial.course.lessons import lesson_title
 from ddp_tutorial.course.templates import saved_parts
 
@@ -16,42 +16,45 @@ BUILDS_ON = {
 }
 KINDS_OF_SCRIPT = {
     "scripts/templates": "Templates",
-    "scripts": "Ready-made scripts, and job.yaml",
+    "scripts": "Numbered scripts and job.yaml",
     "scripts/slurm": "Job files for Slurm",
     "scripts/kubernetes": "Job files for Kubernetes and Kubeflow",
 }
 
 
 def file_page(page: str, contents: Contents) -> str:
-    place = contents.places[page]
-    text = contents.read(place)
+    rel_path = contents.sources[page]
+    text = contents.read(rel_path)
     if page == "scripts-README":
-        return contents.for_sphinx(text, page) + list_of_downloads(contents)
-    if place.suffix == ".md":
-        return contents.for_sphinx(text, page)
-    blocks = [f"# {literal(place.name)}", buttons(download(place, f"Download {place.name}"))]
-    listing = fenced(text, LANGUAGES[place.suffix])
-    if place.parent.name == "templates":
-        blocks += [about_template(place, contents), "## The whole file", listing]
-        blocks += template_diff(place, contents)
+        return contents.relink_for_sphinx(text, page) + list_of_downloads(contents)
+    if rel_path.suffix == ".md":
+        return contents.relink_for_sphinx(text, page)
+    blocks = [
+        f"# {escape_markdown(rel_path.name)}",
+        buttons(download_link(rel_path, f"Download {rel_path.name}")),
+    ]
+    listing = fenced(text, LANGUAGES[rel_path.suffix])
+    if rel_path.parent.name == "templates":
+        blocks += [about_template(rel_path, contents), "## The whole file", listing]
+        blocks += template_diff(rel_path, contents)
     else:
         overview = "[Which script to take](scripts-README.md) lists the scripts and job files."
-        blocks += [f"In the course, this file is `{place}`. {overview}", listing]
+        blocks += [f"In the course, this file is `{rel_path}`. {overview}", listing]
     return "\n\n".join(blocks) + "\n"
 
 
 def about_template(template: PurePosixPath, contents: Contents) -> str:
     sentences = ["A template, to copy and edit."]
-    for page, place in contents.places.items():
-        if place.suffix == ".ipynb" and page[:2].isdecimal():
-            lesson = contents.files[place]
+    for page, rel_path in contents.sources.items():
+        if rel_path.suffix == ".ipynb" and page[:2].isdecimal():
+            lesson = contents.files[rel_path]
             if any(part.template == template.name for part in saved_parts(lesson)):
-                title = literal(lesson_title(lesson))
+                title = escape_markdown(lesson_title(lesson))
                 sentences.append(f"[{title}](<{page}.ipynb>) builds it, and explains every line.")
                 break
-    sentences.append("[Templates](docs-templates.md) has its flags, and says what to replace.")
+    sentences.append("[Templates](docs-templates.md) lists its flags, and says what to replace.")
     if template.name in BUILDS_ON:
-        sentences.append("Below the file is [its diff](#the-diff).")
+        sentences.append("[The diff](#the-diff) below shows what it adds to the previous template.")
     return " ".join(sentences)
 
 
@@ -63,7 +66,7 @@ def template_diff(template: PurePosixPath, contents: Contents) -> list[str]:
     diff = difflib.unified_diff(old, new, earlier.name, template.name, n=2, lineterm="")
     return [
         "## The diff",
-        f"What changes from [{earlier.name}]({page_of(earlier)}.md).",
+        f"The changes from [{earlier.name}]({page_name(earlier)}.md).",
         fenced("\n".join(diff), "diff"),
     ]
 
@@ -71,7 +74,11 @@ def template_diff(template: PurePosixPath, contents: Contents) -> list[str]:
 def list_of_downloads(contents: Contents) -> str:
     blocks = ["", "## Downloads"]
     for folder, heading in KINDS_OF_SCRIPT.items():
-        inside = [place for place in contents.files if str(place.parent) == folder]
-        links = [download(place, place.name) for place in inside if place.suffix in LANGUAGES]
+        inside = [rel_path for rel_path in contents.files if str(rel_path.parent) == folder]
+        links = [
+            download_link(rel_path, rel_path.name)
+            for rel_path in inside
+            if rel_path.suffix in LANGUAGES
+        ]
         blocks += [f"### {heading}", buttons(*links)]
     return "\n\n".join(blocks) + "\n"

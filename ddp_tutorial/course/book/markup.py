@@ -1,4 +1,4 @@
-"""The few pieces of MyST that pages are put together from."""
+"""Small helpers that write MyST Markdown."""
 
 import html
 import re
@@ -11,18 +11,18 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def literal(text: str) -> str:
-    """Markdown that shows just this text."""
+def escape_markdown(text: str) -> str:
+    """Escape all punctuation, so that Markdown shows the text unchanged."""
     return re.sub(r"[^\w\s]|_", lambda found: f"&#{ord(found[0])};", text)
 
 
-def folded(summary: str, markdown: str, anchor: str) -> str:
+def details_block(summary: str, markdown: str, anchor: str) -> str:
     opening = f'<details id="{html.escape(anchor)}"><summary>{html.escape(summary)}</summary>'
     return f"{opening}\n\n{markdown}\n\n</details>\n\n"
 
 
-def download(place: PurePosixPath, text: str) -> str:
-    return f"[{literal(text)}](<path:files/{place}>)"
+def download_link(rel_path: PurePosixPath, text: str) -> str:
+    return f"[{escape_markdown(text)}](<path:files/{rel_path}>)"
 
 
 def buttons(*links: str) -> str:

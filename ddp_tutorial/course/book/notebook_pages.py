@@ -1,4 +1,4 @@
-"""A notebook, made ready for MyST-NB: its links, its folds, and what it offers to download."""
+"""Prepare a notebook for MyST-NB: rewrite its links, and add collapsed blocks and downloads."""
 
 import copy
 import re
@@ -8,8 +8,14 @@ from urllib.parse import quote
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell
 
-from ddp_tutorial.course.book.contents import Contents, page_of
-from ddp_tutorial.course.book.markup import buttons, download, fenced, folded, literal
+from ddp_tutorial.course.book.contents import Contents, page_name
+from ddp_tutorial.course.book.markup import (
+    buttons,
+    details_block,
+    download_link,
+    escape_markdown,
+    fenced,
+)
 from ddp_tutorial.course.templates import read_part
 
 SOLUTION_LINK = re.compile(r"\[Solution\]\((?:\.\./)?solutions/(\w+)\.py\)\.? *")
@@ -18,43 +24,50 @@ SOLUTION_LINK = re.compile(r"\[Solution\]\((?:\.\./)?solutions/(\w+)\.py\)\.? *"
 def notebook_page(page: str, original: NotebookNode, contents: Contents) -> NotebookNode:
     notebook = copy.deepcopy(original)
     notebook.nbformat_minor = 5
-    # Whatever else the notebook says of itself would be read as settings, or load scripts.
+    # Drop the other metadata, which MyST-NB would read as settings or use to load scripts.
     notebook.metadata = {"language_info": {"name": "python", "pygments_lexer": "ipython3"}}
-    notebook.cells = with_whole_script(notebook.cells, page, contents)
+    add_exported_script(notebook, page, contents)
+    notebook.cells = [raw_to_markdown(cell) for cell in notebook.cells]
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = contents.for_sphinx(with_solutions(cell.source, contents), page)
+            cell.source = contents.relink_for_sphinx(with_solutions(cell.source, contents), page)
         elif cell.cell_type == "code":
             prepare_code(cell, page, contents)
     add_heading(notebook, page, contents)
     return notebook
 
 
-def with_whole_script(
-    cells: list[NotebookNode], page: str, contents: Contents
-) -> list[NotebookNode]:
-    """Export cells lack the lines that call main(), so the page has the script in their place."""
+def add_exported_script(notebook: NotebookNode, page: str, contents: Contents) -> None:
+    """After the last `export` cell, show the complete script in a collapsed block."""
     script = PurePosixPath("scripts", f"{page}.py")
-    result, is_shown = [], False
-    for cell in cells:
-        if cell.cell_type != "raw":
-            result.append(cell)
-        elif "export" not in cell.metadata.get("tags", []) or script not in contents.files:
-            result.append(new_markdown_cell(fenced(cell.source, "text")))
-        elif not is_shown:
-            link = buttons(download(script, f"Download {script.name}"))
-            listing = f"{link}\n\n{fenced(contents.read(script), 'python')}"
-            result.append(new_markdown_cell(folded(str(script), listing, "ready-made-script")))
-            is_shown = True
-    return result
+    export_indices = [
+        index
+        for index, cell in enumerate(notebook.cells)
+        if "export" in cell.metadata.get("tags", [])
+    ]
+    if not export_indices or script not in contents.files:
+        return
+    link = buttons(download_link(script, f"Download {script.name}"))
+    listing = fenced(contents.read(script), "python")
+    block = details_block(str(script), f"{link}\n\n{listing}", "exported-script")
+    notebook.cells.insert(export_indices[-1] + 1, new_markdown_cell(block))
+
+
+def raw_to_markdown(cell: NotebookNode) -> NotebookNode:
+    """Show a raw cell as a listing. MyST-NB would leave it out."""
+    if cell.cell_type != "raw":
+        return cell
+    return new_markdown_cell(fenced(cell.source, "text"))
 
 
 def with_solutions(markdown: str, contents: Contents) -> str:
     def fold(link: re.Match) -> str:
-        place = PurePosixPath("notebooks/solutions", f"{link[1]}.py")
-        if place not in contents.files:
+        rel_path = PurePosixPath("notebooks/solutions", f"{link[1]}.py")
+        if rel_path not in contents.files:
             return link[0]
-        return folded("Solution", fenced(contents.read(place), "python"), f"solution-{link[1]}")
+        return details_block(
+            "Solution", fenced(contents.read(rel_path), "python"), f"solution-{link[1]}"
+        )
 
     return SOLUTION_LINK.sub(fold, markdown)
 
@@ -68,14 +81,14 @@ def prepare_code(cell: NotebookNode, page: str, contents: Contents) -> None:
     for output in cell.outputs:
         data = output.get("data", {})
         if "text/markdown" in data:
-            data["text/markdown"] = contents.for_sphinx(data["text/markdown"], page)
+            data["text/markdown"] = contents.relink_for_sphinx(data["text/markdown"], page)
         if alt := output.get("metadata", {}).get("image/png", {}).get("alt"):
             settings["image"] = {"alt": alt}
 
 
 def add_heading(notebook: NotebookNode, page: str, contents: Contents) -> None:
-    """Sphinx lists a page by its title. Under the title goes what the reader can take away."""
-    title = f"# {literal(page)}"
+    """Start the page with a title, which Sphinx needs, and links to the slides and downloads."""
+    title = f"# {escape_markdown(page)}"
     if notebook.cells and notebook.cells[0].cell_type == "markdown":
         first_line, _, rest = notebook.cells[0].source.partition("\n")
         if first_line.startswith("# "):
@@ -91,14 +104,14 @@ def links_for(notebook: NotebookNode, page: str, contents: Contents) -> list[str
     links = []
     if page in contents.executed:
         links.append(f'<a href="{quote(page)}.slides.html">Slides</a>')
-    links.append(download(notebook_place(page, contents), "Download the notebook"))
+    links.append(download_link(notebook_path(page, contents), "Download the notebook"))
     parts = [read_part(cell.source) for cell in notebook.cells if cell.cell_type == "code"]
     for name in sorted({part.template for part in parts if part}):
         template = PurePosixPath("scripts/templates", name)
         if template in contents.files:
-            links.append(f"[The whole of {literal(name)}]({page_of(template)}.md)")
+            links.append(f"[Complete {escape_markdown(name)}]({page_name(template)}.md)")
     return links
 
 
-def notebook_place(page: str, contents: Contents) -> PurePosixPath:
-    return contents.places.get(page, PurePosixPath("notebooks", f"{page}.ipynb"))
+def notebook_path(page: str, contents: Contents) -> PurePosixPath:
+    return contents.sources.get(page, PurePosixPath("notebooks", f"{page}.ipynb"))

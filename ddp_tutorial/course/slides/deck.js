@@ -10,8 +10,8 @@ function switchTheme() {
   setTheme(other);
 }
 
-// Fonts and outputs differ between machines, so each slide takes the largest type that fits.
-// One that is too long even then scrolls.
+// Fonts and outputs differ between machines, so each slide uses the largest font size that fits.
+// A slide that is too long even at the smallest size scrolls.
 function fitSlides() {
   for (const sheet of document.querySelectorAll(".sheet")) {
     for (let size = 32; size >= 24; size--) {
@@ -32,7 +32,7 @@ Reveal.initialize({
   controls: false,
   transition: "none",
   hash: true,
-  // The speaker's window opens its previews at addresses that count from 0.
+  // The speaker view opens its previews with zero-based slide numbers.
   hashOneBasedIndex: !location.search.includes("receiver"),
   slideNumber: "c/t",
   viewDistance: 1000, // Only a slide that is laid out can be fitted.

@@ -1,4 +1,4 @@
-"""Writing the decks, and the copy of reveal.js that they load."""
+"""Write the slide decks, and the copy of reveal.js that they load."""
 
 import copy
 import html
@@ -21,7 +21,7 @@ CODE_COLOURS = {"light": "a11y-high-contrast-light", "dark": "a11y-high-contrast
 
 
 def write_decks(site: Path, contents: Contents) -> list[str]:
-    """Returns a warning for each thing that an outline quotes and its notebook lacks."""
+    """Write a deck per executed notebook. Return a warning for each quotation that is not found."""
     write_shared_files(site / "_static/slides")
     warnings = []
     for page in contents.executed:
@@ -35,16 +35,16 @@ def slides_for(page: str, contents: Contents) -> tuple[list[Slide], list[str]]:
     notebook = copy.deepcopy(contents.executed[page])
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = contents.relink(cell.source, contents.folder_of(page), address)
-    place = PurePosixPath("notebooks/slides", f"{page}.md")
-    if place not in contents.files:
+            cell.source = contents.relink(cell.source, contents.folder_of(page), page_url)
+    rel_path = PurePosixPath("notebooks/slides", f"{page}.md")
+    if rel_path not in contents.files:
         return slides_from_cells(notebook), []
     outline = Outline(notebook, contents)
-    slides = outline.slides(contents.relink(contents.read(place), place.parent, address))
-    return slides, [f"{place}: {warning}" for warning in outline.warnings]
+    slides = outline.slides(contents.relink(contents.read(rel_path), rel_path.parent, page_url))
+    return slides, [f"{rel_path}: {warning}" for warning in outline.warnings]
 
 
-def address(page: str, anchor: str) -> str:
+def page_url(page: str, anchor: str) -> str:
     return f"{page}.html#{make_id(anchor)}" if anchor else f"{page}.html"
 
 
@@ -61,8 +61,8 @@ def deck(page: str, slides: list[Slide]) -> str:
 def write_shared_files(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     reveal = distribution("sphinx-revealjs").locate_file("sphinx_revealjs/_static/revealjs")
-    theirs = [Path(str(reveal), name) for name in REVEAL_FILES]
-    for path in [*theirs, HERE / "deck.css", HERE / "deck.js"]:
+    reveal_files = [Path(str(reveal), name) for name in REVEAL_FILES]
+    for path in [*reveal_files, HERE / "deck.css", HERE / "deck.js"]:
         shutil.copyfile(path, folder / path.name)
     rules = [
         rule

@@ -1,14 +1,14 @@
-"""A deck for a notebook that has no outline, by Jupyter's slide types."""
+"""Build a deck from Jupyter's slide types, for a notebook that has no outline."""
 
 from nbformat import NotebookNode
 
 from ddp_tutorial.course.slides.listings import Excerpt, listing
-from ddp_tutorial.course.slides.outline import Slide, markdown_reader, plain_fence
-from ddp_tutorial.course.slides.outputs import other_outputs, pictures
+from ddp_tutorial.course.slides.outline import Slide, markdown_renderer, plain_fence
+from ddp_tutorial.course.slides.outputs import figures, other_outputs
 
 
 def slides_from_cells(notebook: NotebookNode) -> list[Slide]:
-    """A cell with no type starts a slide."""
+    """Turn the cells into slides. A cell with no slide type starts a new slide."""
     slides: list[Slide] = []
     for cell in notebook.cells:
         kind = cell.metadata.get("slideshow", {}).get("slide_type", "slide")
@@ -16,22 +16,23 @@ def slides_from_cells(notebook: NotebookNode) -> list[Slide]:
             continue
         if kind in ("slide", "subslide") or not slides:
             slides.append(Slide(""))
-        (body, notes), shown = slides[-1], cell_as_html(cell)
+        body, notes = slides[-1]
+        cell_html = cell_as_html(cell)
         if kind == "notes":
-            slides[-1] = Slide(body, notes + shown)
+            slides[-1] = Slide(body, notes + cell_html)
         elif kind == "fragment":
-            slides[-1] = Slide(f'{body}<div class="fragment">{shown}</div>', notes)
+            slides[-1] = Slide(f'{body}<div class="fragment">{cell_html}</div>', notes)
         else:
-            slides[-1] = Slide(body + shown, notes)
+            slides[-1] = Slide(body + cell_html, notes)
     return [slide for slide in slides if slide.body]
 
 
 def cell_as_html(cell: NotebookNode) -> str:
     if cell.cell_type == "markdown":
-        return markdown_reader(plain_fence).render(cell.source)
+        return markdown_renderer(plain_fence).render(cell.source)
     blocks = []
     if cell.source.strip() and "hide-input" not in cell.metadata.get("tags", []):
         blocks.append(listing(cell.source, "python", Excerpt()))
     if cell.cell_type == "code":
-        blocks += [*other_outputs(cell, Excerpt()), *pictures(cell)]
+        blocks += [*other_outputs(cell, Excerpt()), *figures(cell)]
     return "".join(blocks)

@@ -1,6 +1,6 @@
-"""A deck from its outline: Markdown in notebooks/slides/, which quotes the executed notebook.
+"""Build a deck from its outline: Markdown in notebooks/slides/ that quotes the executed notebook.
 
-docs/book.md describes the form.
+docs/book.md describes the format.
 """
 
 import html
@@ -14,8 +14,8 @@ from markdown_it.token import Token
 from nbformat import NotebookNode
 
 from ddp_tutorial.course.book.contents import LANGUAGES, Contents
-from ddp_tutorial.course.slides.listings import Excerpt, NotFound, listing
-from ddp_tutorial.course.slides.outputs import other_outputs, pictures
+from ddp_tutorial.course.slides.listings import Excerpt, QuoteError, listing
+from ddp_tutorial.course.slides.outputs import figures, other_outputs
 
 PREDICT = re.compile(r"(?m)^> \*\*Predict\.?\*\*\.? *(.*(?:\n>.*)*)")
 
@@ -27,15 +27,15 @@ class Slide(NamedTuple):
     notes: str = ""
 
 
-def markdown_reader(fence: Callable[[str, str], str]) -> MarkdownIt:
-    """`fence` is given what follows a fence's backticks, and the lines inside it."""
+def markdown_renderer(fence: Callable[[str, str], str]) -> MarkdownIt:
+    """Return a Markdown renderer that calls `fence(info_string, content)` for fenced blocks."""
 
     def render_fence(_renderer: object, tokens: list[Token], index: int, *_: object) -> str:
         return fence(tokens[index].info.strip(), tokens[index].content)
 
-    reader = MarkdownIt("commonmark").enable("table")
-    reader.add_render_rule("fence", render_fence)
-    return reader
+    renderer = MarkdownIt("commonmark").enable("table")
+    renderer.add_render_rule("fence", render_fence)
+    return renderer
 
 
 def plain_fence(language: str, text: str) -> str:
@@ -45,7 +45,7 @@ def plain_fence(language: str, text: str) -> str:
 class Outline:
     def __init__(self, notebook: NotebookNode, contents: Contents) -> None:
         self.cells, self.contents = notebook.cells, contents
-        self.reader = markdown_reader(self.fence)
+        self.renderer = markdown_renderer(self.fence)
         self.warnings: list[str] = []
 
     def slides(self, text: str) -> list[Slide]:
@@ -54,13 +54,13 @@ class Outline:
             self.warnings.append(f"{line}: Markdown allows no backtick here. Choose other text.")
         starts = [
             token.map[0]
-            for token in self.reader.parse(text)
+            for token in self.renderer.parse(text)
             if token.type == "heading_open" and token.tag in ("h1", "h2") and token.map
         ]
         slides = []
         for start, stop in zip(starts, [*starts[1:], len(lines)]):
             body, _, notes = "\n".join(lines[start:stop]).partition("\nNotes:")
-            slides.append(Slide(self.reader.render(body), self.reader.render(notes.strip())))
+            slides.append(Slide(self.renderer.render(body), self.renderer.render(notes.strip())))
         return slides
 
     def fence(self, info: str, inside: str) -> str:
@@ -69,27 +69,29 @@ class Outline:
             return plain_fence(kind, inside)
         try:
             return self.quote(kind, name.strip(), Excerpt.read(inside))
-        except NotFound as error:  # A learner may have edited the lesson, or it may have failed.
+        except QuoteError as error:  # A learner may have edited the lesson, or it may have failed.
             self.warnings.append(f"```{info}: {error}")
             return f'<p class="missing">{html.escape(f"Not in this run: {info}")}</p>'
 
     def quote(self, kind: str, name: str, excerpt: Excerpt) -> str:
         if kind == "file":
-            place = PurePosixPath(name)
-            if place not in self.contents.files:
-                raise NotFound("the course has no such file")
-            return listing(self.contents.read(place), LANGUAGES.get(place.suffix, "text"), excerpt)
+            rel_path = PurePosixPath(name)
+            if rel_path not in self.contents.files:
+                raise QuoteError("the course has no such file")
+            return listing(
+                self.contents.read(rel_path), LANGUAGES.get(rel_path.suffix, "text"), excerpt
+            )
         if kind == "predict":
             number, question = self.find_question(name)
-            blocks = [self.reader.render(question)]
+            blocks = [self.renderer.render(question)]
         else:
             number, cell = self.find_code(name)
             if kind == "code":
                 blocks = [listing(cell.source, "python", excerpt)]
             else:
-                blocks = pictures(cell) if kind == "figure" else other_outputs(cell, excerpt)
+                blocks = figures(cell) if kind == "figure" else other_outputs(cell, excerpt)
         if not blocks:
-            raise NotFound(f"that cell has no {kind}")
+            raise QuoteError(f"that cell has no {kind}")
         return f'<div class="quoted {kind}" data-cell="{number}">{"".join(blocks)}</div>'
 
     def find_code(self, text: str) -> tuple[int, NotebookNode]:
@@ -99,7 +101,7 @@ class Outline:
             if cell.cell_type == "code" and text in cell.source
         ]
         if len(found) != 1:
-            raise NotFound(f"{len(found)} code cells have that text, and one should")
+            raise QuoteError(f"{len(found)} code cells have that text, but exactly one must")
         return found[0]
 
     def find_question(self, text: str) -> tuple[int, str]:
@@ -111,5 +113,5 @@ class Outline:
             if text in question
         ]
         if len(found) != 1:
-            raise NotFound(f"{len(found)} Predicts have that text, and one should")
+            raise QuoteError(f"{len(found)} Predict questions have that text, but exactly one must")
         return found[0]

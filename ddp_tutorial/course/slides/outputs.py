@@ -1,4 +1,4 @@
-"""What a cell showed, as it goes on a slide."""
+"""Render a cell's outputs for a slide."""
 
 import base64
 import html
@@ -9,38 +9,38 @@ from markdown_it import MarkdownIt
 from nbformat import NotebookNode
 from PIL import Image
 
-from ddp_tutorial.course.slides.listings import Excerpt, NotFound, listing
+from ddp_tutorial.course.slides.listings import Excerpt, QuoteError, listing
 
 ONE_LISTING = re.compile(r"(`{3,})(\w*)\n(.*)\n\1\s*", re.DOTALL)
 
 
-def is_picture(output: NotebookNode) -> bool:
+def is_image(output: NotebookNode) -> bool:
     return any(kind.startswith("image/") for kind in output.get("data", {}))
 
 
-def pictures(cell: NotebookNode) -> list[str]:
-    return [picture(output) for output in cell.outputs if is_picture(output)]
+def figures(cell: NotebookNode) -> list[str]:
+    return [figure_html(output) for output in cell.outputs if is_image(output)]
 
 
-def picture(output: NotebookNode) -> str:
+def figure_html(output: NotebookNode) -> str:
     kind = next(kind for kind in output.data if kind.startswith("image/"))
-    about = output.metadata.get(kind, {})
+    metadata = output.metadata.get(kind, {})
     if kind == "image/svg+xml":
         encoded, style = base64.b64encode(output.data[kind].encode()).decode(), ""
     else:
         encoded = "".join(output.data[kind].split())
         width, height = Image.open(io.BytesIO(base64.b64decode(encoded))).size
-        on_a_page = int(about.get("width", width))
-        style = f"--width: {on_a_page}px; --shape: {height / width:.4f}"
-    alt = html.escape(about.get("alt", ""))
+        page_width = int(metadata.get("width", width))
+        style = f"--width: {page_width}px; --aspect: {height / width:.4f}"
+    alt = html.escape(metadata.get("alt", ""))
     return f'<figure style="{style}"><img alt="{alt}" src="data:{kind};base64,{encoded}"></figure>'
 
 
 def other_outputs(cell: NotebookNode, excerpt: Excerpt) -> list[str]:
-    """All but the pictures. An excerpt leaves out the listings that lack its lines."""
+    """Render all outputs except figures. Listings that lack the excerpt's lines are left out."""
     blocks, listings, printed = [], [], []
     for output in cell.outputs:
-        if is_picture(output):
+        if is_image(output):
             continue
         data = output.get("data", {})
         markup = data.get("text/html", "")
@@ -60,7 +60,7 @@ def other_outputs(cell: NotebookNode, excerpt: Excerpt) -> list[str]:
     for text, language, kind in listings:
         try:
             blocks.append(listing(text, language, excerpt, kind))
-        except NotFound as miss:
+        except QuoteError as miss:
             misses.append(miss)
     if misses and len(misses) == len(listings):
         raise misses[0]

@@ -29,10 +29,10 @@ html_copy_source = html_use_index = html_show_copyright = False
 html_context = {"default_mode": "auto"}
 html_theme_options = {
     "home_page_in_toc": True,
-    "navbar_persistent": [],  # Or a second search box gets a bar of its own.
+    "navbar_persistent": [],  # Otherwise the theme adds a bar with a second search box.
     "use_download_button": False,
     "use_fullscreen_button": False,
     "show_toc_level": 2,
     "footer_content_items": ["extra-footer.html"],
-    "extra_footer": "MIT licence. The clothes are from Zalando Research's Fashion-MNIST.",
+    "extra_footer": "MIT licence. The sample images are from Zalando Research's Fashion-MNIST.",
 }

@@ -1,11 +1,11 @@
-// A link to a folded solution or script unfolds it.
+// Open a collapsed block when the URL's fragment points at it.
 addEventListener("DOMContentLoaded", () => {
   const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
   if (target?.tagName === "DETAILS") target.open = true;
 });
 
-// From file://, a browser shows a file that it is asked to download. So each has a script beside
-// it, which calls this with its bytes.
+// From file://, a browser displays a file instead of downloading it. So each download has a script
+// beside it, which calls this function with the file's bytes.
 function saveDownload(base64) {
   const link = document.createElement("a");
   link.download = document.currentScript.dataset.name;
@@ -14,7 +14,7 @@ function saveDownload(base64) {
 }
 
 if (location.protocol === "file:") {
-  DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = false; // They would have to be fetched.
+  DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = false; // Summaries need fetch(), which file:// blocks.
 
   addEventListener("click", (event) => {
     const link = event.target.closest("a.download");

@@ -1,6 +1,7 @@
-"""Settings that go from the caller to the ranks, and what comes back to be shown."""
+"""The settings that ranks inherit from the caller, and the output and reports that come back."""
 
 import logging
+import multiprocessing
 import os
 import pdb
 import random
@@ -18,9 +19,10 @@ from tqdm import tqdm
 
 from ddp_tutorial import HangError, RankError, UsageError, launch, process_group
 from ddp_tutorial.launching.shell import run
+from ddp_tutorial.launching.torch_settings import apply_torch_settings, read_torch_settings
 from support import linux, require
 
-CHOICES = {
+TF32_CHANGES = {
     "torch.set_float32_matmul_precision({})": ["highest", "high", "medium"],
     "torch.backends.cuda.matmul.allow_tf32 = {}": [True, False],
     "torch.backends.cudnn.allow_tf32 = {}": [True, False],
@@ -41,9 +43,9 @@ torch.backends.mkldnn.enabled = False
 torch.backends.cuda.enable_flash_sdp(False)
 torch.set_default_device("meta")
 """
-QUESTIONS = [
+SETTING_EXPRESSIONS = [
     "torch.get_float32_matmul_precision()",
-    *(choice.removesuffix(" = {}") for choice in list(CHOICES)[1:]),
+    *(choice.removesuffix(" = {}") for choice in list(TF32_CHANGES)[1:]),
     "torch.backends.cudnn.rnn.fp32_precision",
     "torch.ones(1).dtype, torch.ones(1).device, str(torch.ones(1, device='cpu') / 3)",
     "torch.get_deterministic_debug_mode()",
@@ -53,45 +55,63 @@ QUESTIONS = [
 ]
 
 
-@linux  # Seventy launches take minutes without the fork server.
-def test_torchs_settings_reach_the_ranks_however_the_tf32_interfaces_are_mixed():
-    def answers():
-        found = {}
-        for question in QUESTIONS:
-            try:
-                found[question] = eval(question, {"torch": torch})
-            except RuntimeError as error:
-                assert "legacy" in str(error)
-        return found
+def current_settings():
+    values = {}
+    for expression in SETTING_EXPRESSIONS:
+        try:
+            values[expression] = eval(expression, {"torch": torch})
+        except RuntimeError as error:  # Mixing the two TF32 APIs makes the older one unreadable.
+            assert "legacy" in str(error)
+    return values
 
-    def as_the_kernel():  # A process of its own, since some of this cannot be undone.
-        draw = random.Random(0)
-        changes = draw.choices(list(CHOICES), k=60)
-        changes = [change.format(repr(draw.choice(CHOICES[change]))) for change in changes]
-        unreadable = 0
+
+@linux
+def test_torchs_settings_are_reproduced_however_the_tf32_apis_are_mixed():
+    def change_settings_and_record_them():
+        rng = random.Random(0)
+        templates = rng.choices(list(TF32_CHANGES), k=60)
+        changes = [
+            template.format(repr(rng.choice(TF32_CHANGES[template]))) for template in templates
+        ]
+        records = []
         for change in [*changes, *OTHER_SETTINGS.splitlines()]:
             exec(change, {"torch": torch})
-            here, there = answers(), launch(answers, nprocs=1)[0]
-            assert here == {question: there.get(question) for question in here}, change
-            unreadable += len(here) < len(QUESTIONS)
-        return unreadable
+            records.append((change, read_torch_settings(), current_settings()))
+        return records
 
-    assert launch(as_the_kernel, nprocs=1)[0] > 10
+    def apply_and_compare(saved, expected):
+        apply_torch_settings(saved)
+        actual = current_settings()
+        assert {expression: actual.get(expression) for expression in expected} == expected
+
+    def replay(records):
+        # Each record needs a process with the default settings, and a fork is the cheapest one.
+        for change, saved, expected in records:
+            process = multiprocessing.Process(target=apply_and_compare, args=(saved, expected))
+            process.start()
+            process.join()
+            assert process.exitcode == 0, change
+
+    # Some of the changes cannot be undone, so they are made in a rank.
+    (records,) = launch(change_settings_and_record_them, nprocs=1)
+    assert sum(len(expected) < len(SETTING_EXPRESSIONS) for _, _, expected in records) > 10
+    launch(replay, records, nprocs=1)
 
 
-def test_a_setting_that_is_undone_is_undone_in_the_ranks():
+def test_ranks_inherit_the_callers_current_torch_settings():
     with torch.autograd.set_detect_anomaly(True):
         assert launch(torch.is_anomaly_enabled) == [True, True]
     assert launch(torch.is_anomaly_enabled) == [False, False]
 
 
+@pytest.mark.slow
 def test_a_script_starts_no_server_before_it_launches():
     code = "import psutil, ddp_tutorial.lab, IPython; from ddp_tutorial import launch; "
     code += "assert not psutil.Process().children()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_log_records_come_at_the_callers_levels_and_in_its_format(capsys, caplog, monkeypatch):
+def test_log_records_use_the_callers_levels_and_format(capsys, caplog, monkeypatch):
     def log(configure=False):
         if configure:
             logging.basicConfig(level=logging.ERROR, format="own %(message)s")
@@ -130,7 +150,7 @@ def test_a_log_gets_only_the_last_state_of_a_bar(capsys):
     assert "3/3" in Path("bar.txt").read_text()
 
 
-def test_a_bar_moves_on_a_terminal_and_is_erased(monkeypatch):
+def test_a_bar_updates_on_a_terminal_and_is_erased(monkeypatch):
     def count():
         for step in tqdm(range(2), disable=None, leave=False, mininterval=0):
             while not os.path.exists(f"seen {step}"):
@@ -159,14 +179,13 @@ def test_a_bar_moves_on_a_terminal_and_is_erased(monkeypatch):
     assert len(screen) == 1 and screen[0].endswith("[rank 0] done")
 
 
-def test_a_bar_that_was_cut_short_shows_how_far_it_came(capsys):
-    def stuck():
-        bar = tqdm(total=9, initial=4)
-        time.sleep(600)
-        bar.close()
+def test_an_unfinished_bar_shows_its_last_state(capsys):
+    def die_halfway():
+        with tqdm(total=9, initial=4):
+            psutil.Process().kill()
 
-    with pytest.raises(HangError):
-        launch(stuck, nprocs=1, timeout=2)
+    with pytest.raises(RankError):
+        launch(die_halfway, nprocs=1)
     assert "4/9" in capsys.readouterr().out
 
 
@@ -199,7 +218,7 @@ def test_the_users_innermost_frame_is_shown():
     ]
 
 
-def test_awkward_variables_are_brief_and_do_no_harm():
+def test_huge_or_blocking_variables_are_summarised_safely():
     class Awkward(list):
         def __repr__(self):
             time.sleep(600)
@@ -257,8 +276,10 @@ def temp_folder(monkeypatch):
         yield Path(name)
 
 
-@pytest.mark.parametrize("ending", ["return", "raise", "die", "hang"])
-def test_loader_workers_leave_no_folder(temp_folder, ending):
+@pytest.mark.parametrize(
+    "ending", ["return", "raise", "die", pytest.param("hang", marks=pytest.mark.slow)]
+)
+def test_dataloader_workers_leave_no_temp_folder(temp_folder, ending):
     def load():
         assert tempfile.gettempdir() == str(temp_folder)
         with process_group(device="cpu"):

@@ -1,4 +1,4 @@
-"""Carrying a function from the kernel to the ranks, and their results back."""
+"""Pickle a function and its arguments for the ranks, and their results for the caller."""
 
 import errno
 import importlib
@@ -25,21 +25,21 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def no_space_in(temp_folder: Path | str) -> str:
+def disk_full_message(temp_folder: Path | str) -> str:
     return (
-        f"There is no space left in the temp folder {temp_folder}, through which a function, its "
-        "arguments and its results travel. Free some, or choose another folder: "
+        f"There is no space left in the temp folder {temp_folder}, where launch stores the "
+        "function, its arguments and its results. Free some space, or choose another folder: "
         "tempfile.tempdir = '/some/where'."
     )
 
 
 @contextmanager
-def explaining_full_disk() -> Iterator[None]:
+def explain_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if is_disk_full(error):
-            raise UsageError(no_space_in(tempfile.gettempdir())) from None
+            raise UsageError(disk_full_message(tempfile.gettempdir())) from None
         raise
 
 
@@ -140,27 +140,27 @@ def receive_result(path: Path, classes: list[type]) -> Any:
 
 
 def cell_sources() -> dict[str, Any]:
-    """The text of the cells, which exists only in the kernel's memory and so has no file time."""
+    """Return the cells' source code for tracebacks: the linecache entries that have no mtime."""
     entries = dict(linecache.cache).items()
     sources = {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
-    for name, (size, _, lines, _) in cells_of_ipython_7().items():
-        sources[name] = size, None, lines, name  # With a time, a rank would look for the file.
+    for name, (size, _, lines, _) in ipython7_cells().items():
+        sources[name] = size, None, lines, name  # Given an mtime, linecache would look for a file.
     return sources
 
 
-def cells_of_ipython_7() -> dict[str, Any]:
-    """Colab has that version. It keeps cells apart, and gives each a time but no label."""
+def ipython7_cells() -> dict[str, Any]:
+    """IPython 7, which Colab uses, keeps cells in a separate cache, with an mtime and no label."""
     return dict(getattr(linecache, "_ipython_cache", {}))
 
 
 def cell_label(filename: str) -> str | None:
-    """`Cell In[3]` for the made-up file name under which IPython compiled that cell."""
+    """Turn the file name under which IPython compiled a cell into a label such as `Cell In[3]`."""
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     if shell and hasattr(shell.compile, "format_code_name"):
         label = shell.compile.format_code_name(filename)
         return " ".join(label) if label else None
-    return "Cell" if filename in cells_of_ipython_7() else None
+    return "Cell" if filename in ipython7_cells() else None
 
 
 def unpicklable_part(fn: Any, args: tuple) -> str:
