@@ -128,7 +128,7 @@ def test_the_capstones_link_opens_the_learners_copy(lab):
     # Run only as far as the cell that copies the script. The rest would start the checker.
     notebook = nbformat.read("notebooks/workshop/capstone.ipynb", as_version=4)
     code_cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    last = next(index for index, cell in enumerate(code_cells) if "copy(ORIGINAL" in cell.source)
+    last = next(index for index, cell in enumerate(code_cells) if "(ORIGINAL, " in cell.source)
     notebook.cells = [cell for cell in notebook.cells if cell not in code_cells[last + 1 :]]
     nbformat.write(notebook, "notebooks/workshop/capstone.ipynb")
 
