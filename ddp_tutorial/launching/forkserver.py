@@ -55,10 +55,8 @@ class Server:
         while True:
             while not self.status_pipes and len(self.spares) < NUM_SPARES:
                 self.fork_spare()
-            if (
-                self.wakeup_read
-                in select.select([self.launcher.fileno(), self.wakeup_read], [], [])[0]
-            ):
+            readable, _, _ = select.select([self.launcher.fileno(), self.wakeup_read], [], [])
+            if self.wakeup_read in readable:  # SIGCHLD has arrived.
                 os.read(self.wakeup_read, 4096)
                 self.report_exits()
                 continue
@@ -86,12 +84,8 @@ class Server:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for channel in (self.launcher, parent_end, *self.spares.values()):
                 channel.close()
-            for pipe in (
-                self.wakeup_read,
-                self.wakeup_write,
-                *self.status_pipes.values(),
-                *close_in_child,
-            ):
+            server_pipes = (self.wakeup_read, self.wakeup_write, *self.status_pipes.values())
+            for pipe in (*server_pipes, *close_in_child):
                 os.close(pipe)
             wait_and_run_rank(child_end)
         finally:

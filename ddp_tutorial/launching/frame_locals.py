@@ -57,9 +57,8 @@ def is_user_frame(frame: FrameType) -> bool:
     if frame.f_globals.get("__name__") == "__main__":  # A cell's file name can be anything.
         return True
     filename = frame.f_code.co_filename
-    return (
-        not filename.startswith((*LIBRARY_PATHS, THIS_PACKAGE)) and "site-packages" not in filename
-    )
+    is_library = filename.startswith((*LIBRARY_PATHS, THIS_PACKAGE)) or "site-packages" in filename
+    return not is_library
 
 
 def describe(name: str, value: Any) -> str:

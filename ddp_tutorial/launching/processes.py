@@ -58,12 +58,8 @@ def python_module(module: str, *args: object) -> list[str]:
     path = [str(entry) for entry in sys.path if os.path.isabs(entry) and entry != os.getcwd()]
     path.append(str(Path(__file__).parents[2]))
     run_module = f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
-    return [
-        sys.executable,
-        "-c",
-        f"import sys; sys.path[:] = {path!r}; {run_module}",
-        *map(str, args),
-    ]
+    code = f"import sys; sys.path[:] = {path!r}; {run_module}"
+    return [sys.executable, "-c", code, *map(str, args)]
 
 
 def spawn_rank(folder: Path, rank: int, module: str) -> RankProcess:
@@ -91,7 +87,8 @@ class ForkServer:
     """Starts the server in `forkserver.py`, and sends it requests."""
 
     def __init__(self) -> None:
-        self.owner, self.variables = os.getpid(), import_time_variables()
+        self.owner = os.getpid()
+        self.variables = import_time_variables()
         self.channel, server_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # If an import calls torch.cuda.is_available(), NVML answers without initializing CUDA.
         fork_safe = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

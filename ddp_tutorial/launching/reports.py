@@ -102,9 +102,8 @@ def read_failure(folder: Path, rank: int, code: int, exit_time: float) -> Failur
             message = disk_full_message(folder.parent)
             return Failure(rank, exit_time, message, message)
         summary = describe_exit(code)
-        return Failure(
-            rank, exit_time, summary, f"It {summary}.\n{read_stack(folder, rank)}".strip()
-        )
+        details = f"It {summary}.\n{read_stack(folder, rank)}".strip()
+        return Failure(rank, exit_time, summary, details)
     details = re.sub(r'File "(.*?)"', lambda m: cell_label(m[1]) or m[0], record["traceback"])
     details = f"{details.strip()}\n\n{record['variables']}".strip()
     return Failure(rank, record["time"], record["summary"], details)
