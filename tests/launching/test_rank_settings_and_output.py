@@ -65,6 +65,7 @@ def current_settings():
     return values
 
 
+@pytest.mark.slow
 @linux
 def test_torchs_settings_are_reproduced_however_the_tf32_apis_are_mixed():
     def change_settings_and_record_them():
