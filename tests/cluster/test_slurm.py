@@ -173,6 +173,11 @@ from pathlib import Path
 
 def save(number, frame):
     Path(f"saved{os.environ['RANK']}").write_text(signal.Signals(number).name)
+    # Once one node exits, the others get SIGTERM. Do not let that overwrite the record, and
+    # wait for the other ranks before exiting, as a real script's collective does.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    while len(list(Path().glob("saved?"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.05)
     sys.exit(143)
 
 if not os.environ.get("SLURM_RESTART_COUNT"):
