@@ -5,49 +5,54 @@ import torch.distributed as dist
 
 
 class MyDDP(torch.nn.Module):
-    """Every parameter that is not frozen must get a gradient in every pass, as in torch's."""
+    """As in torch's DDP, every trainable parameter must get a gradient in every backward pass."""
 
     def __init__(self, module, bucket_size):
         super().__init__()
-        self.module, self.is_syncing = module, True
+        self.module = module
+        self.sync_gradients = True
         for tensor in [*module.parameters(), *module.buffers()]:
             dist.broadcast(tensor.detach(), src=0)
 
-        # parameters() gives a tied weight once, and its hook runs once, after its last use.
-        weights = [weight for weight in module.parameters() if weight.requires_grad]
-        weights.reverse()  # Roughly the order in which their gradients come.
-        starts = range(0, len(weights), bucket_size)
-        self.buckets = [weights[start : start + bucket_size] for start in starts]
-        self.ready, self.sent = set(), []
-        for weight in weights:
-            weight.register_post_accumulate_grad_hook(self.gradient_is_ready)
+        # parameters() yields a tied weight once, and its hook runs once, after its last use.
+        params = [param for param in module.parameters() if param.requires_grad]
+        params.reverse()  # This is roughly the order in which their gradients become ready.
+        starts = range(0, len(params), bucket_size)
+        self.buckets = [params[start : start + bucket_size] for start in starts]
+        self.ready = set()  # The parameters whose gradients are ready in this backward pass.
+        self.started = []  # A (flat gradients, work handle) pair for each all-reduce so far.
+        for param in params:
+            param.register_post_accumulate_grad_hook(self.on_gradient_ready)
 
-    def forward(self, *args, **options):
-        return self.module(*args, **options)
+    def forward(self, *args, **kwargs):
+        return self.module(*args, **kwargs)
 
-    def gradient_is_ready(self, weight):
-        if not self.is_syncing:
+    def on_gradient_ready(self, param):
+        if not self.sync_gradients:
             return
-        self.ready.add(weight)
-        for bucket in self.buckets[len(self.sent) :]:
+        self.ready.add(param)
+        for bucket in self.buckets[len(self.started) :]:
             if not self.ready.issuperset(bucket):
-                return  # Later buckets wait too, so that all ranks send in one order.
-            packed = torch.cat([member.grad.flatten() for member in bucket])
-            self.sent.append((packed, dist.all_reduce(packed, async_op=True)))
-        self.finish()
+                return  # Later buckets wait too, so that all ranks use the same order.
+            flat = torch.cat([member.grad.flatten() for member in bucket])
+            work = dist.all_reduce(flat, async_op=True)
+            self.started.append((flat, work))
+        self.finish_backward()
 
-    def finish(self):
-        for bucket, (packed, sending) in zip(self.buckets, self.sent):
-            sending.wait()
-            means = packed / dist.get_world_size()
-            for weight, mean in zip(bucket, means.split([weight.numel() for weight in bucket])):
-                weight.grad.copy_(mean.view_as(weight))
-        self.ready, self.sent = set(), []
+    def finish_backward(self):
+        for bucket, (flat, work) in zip(self.buckets, self.started):
+            work.wait()
+            flat /= dist.get_world_size()
+            sizes = [param.numel() for param in bucket]
+            for param, mean in zip(bucket, flat.split(sizes)):
+                param.grad.copy_(mean.view_as(param))
+        self.ready.clear()
+        self.started.clear()
 
     @contextmanager
     def no_sync(self):
-        self.is_syncing = False
+        self.sync_gradients = False
         try:
             yield
         finally:
-            self.is_syncing = True
+            self.sync_gradients = True

@@ -1,2 +1,5 @@
 def agent_numbers(env):
-    return int(env.get("PET_NNODES", env["WORLD_SIZE"])), int(env["RANK"])
+    # Version 1.6 sets no PET_NNODES, and its WORLD_SIZE counts pods. RANK always counts pods.
+    nnodes = int(env.get("PET_NNODES", env["WORLD_SIZE"]))
+    node_rank = int(env["RANK"])
+    return nnodes, node_rank

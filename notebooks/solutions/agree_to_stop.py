@@ -3,6 +3,6 @@ import torch.distributed as dist
 
 
 def agree_to_stop(signalled):
-    votes = torch.tensor(int(signalled))
-    dist.all_reduce(votes)
-    return votes.item() > 0
+    signals = torch.tensor(int(signalled))
+    dist.all_reduce(signals)
+    return signals.item() > 0

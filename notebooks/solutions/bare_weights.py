@@ -2,6 +2,6 @@ import re
 
 
 def bare_weights(checkpoint):
-    weights = checkpoint.get("state_dict", checkpoint)
-    wrappers = re.compile(r"^(module\.|_orig_mod\.)+")
-    return {wrappers.sub("", name): tensor for name, tensor in weights.items()}
+    state_dict = checkpoint.get("state_dict", checkpoint)
+    prefixes = re.compile(r"^(module\.|_orig_mod\.)+")
+    return {prefixes.sub("", key): tensor for key, tensor in state_dict.items()}

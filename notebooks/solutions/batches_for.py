@@ -4,7 +4,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 def batches_for(dataset, global_batch, epochs):
     sampler = DistributedSampler(dataset)
-    loader = DataLoader(dataset, global_batch // dist.get_world_size(), sampler=sampler)
+    local_batch = global_batch // dist.get_world_size()
+    loader = DataLoader(dataset, batch_size=local_batch, sampler=sampler)
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
         yield from loader

@@ -3,6 +3,7 @@ import torch.distributed as dist
 
 
 def confusion_matrix(predictions, labels, classes):
-    counts = torch.bincount(labels * classes + predictions, minlength=classes * classes)
+    flat_indices = labels * classes + predictions
+    counts = torch.bincount(flat_indices, minlength=classes * classes)
     dist.all_reduce(counts)
     return counts.view(classes, classes)

@@ -2,4 +2,6 @@ import os
 
 
 def my_duties():
-    return int(os.environ["LOCAL_RANK"]), int(os.environ["RANK"]) == 0
+    gpu = int(os.environ["LOCAL_RANK"])
+    should_save = int(os.environ["RANK"]) == 0
+    return gpu, should_save

@@ -2,4 +2,5 @@ import torch.distributed as dist
 
 
 def my_shards(shards, worker, workers):
-    return shards[dist.get_rank() :: dist.get_world_size()][worker::workers]
+    rank_shards = shards[dist.get_rank() :: dist.get_world_size()]
+    return rank_shards[worker::workers]

@@ -3,10 +3,11 @@ import torch.distributed as dist
 
 
 def pass_along(chunk):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    arrived = torch.empty_like(chunk)
-    # If every rank waited in send(), none would reach recv().
-    sending = dist.isend(chunk, dst=(rank + 1) % size)
-    dist.recv(arrived, src=(rank - 1) % size)
-    sending.wait()
-    return arrived
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    received = torch.empty_like(chunk)
+    # A blocking send() would deadlock: every rank would wait in it, and none would reach recv().
+    request = dist.isend(chunk, dst=(rank + 1) % world_size)
+    dist.recv(received, src=(rank - 1) % world_size)
+    request.wait()
+    return received

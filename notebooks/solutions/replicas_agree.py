@@ -3,8 +3,9 @@ import torch.distributed as dist
 
 
 def replicas_agree(model):
-    lowest = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-    highest = lowest.clone()
-    dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
-    dist.all_reduce(highest, op=dist.ReduceOp.MAX)
-    return torch.equal(lowest, highest)
+    minimum = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    maximum = minimum.clone()
+    dist.all_reduce(minimum, op=dist.ReduceOp.MIN)
+    dist.all_reduce(maximum, op=dist.ReduceOp.MAX)
+    # A weight is the same on all ranks exactly when its minimum equals its maximum.
+    return torch.equal(minimum, maximum)

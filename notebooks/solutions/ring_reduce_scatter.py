@@ -2,9 +2,10 @@ import torch.distributed as dist
 
 
 def ring_reduce_scatter(chunks, pass_along):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    for turn in range(size - 1):
-        # Chunk n sets out from rank n + 1, so that its last stop is rank n.
-        outgoing = (rank - turn - 1) % size
-        incoming = (outgoing - 1) % size
-        chunks[incoming] += pass_along(chunks[outgoing])
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    for step in range(world_size - 1):
+        # Chunk i starts on rank i + 1, so that it ends on rank i.
+        send_index = (rank - step - 1) % world_size
+        recv_index = (send_index - 1) % world_size
+        chunks[recv_index] += pass_along(chunks[send_index])

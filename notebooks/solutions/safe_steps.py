@@ -3,6 +3,6 @@ import torch.distributed as dist
 
 
 def safe_steps(batch_count):
-    fewest = torch.tensor(batch_count)
-    dist.all_reduce(fewest, op=dist.ReduceOp.MIN)
-    return fewest.item()
+    steps = torch.tensor(batch_count)
+    dist.all_reduce(steps, op=dist.ReduceOp.MIN)
+    return steps.item()

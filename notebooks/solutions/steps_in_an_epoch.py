@@ -1,1 +1,1 @@
-steps_in_an_epoch = 16  # 15 × 64, and a last batch of 40.
+steps_in_an_epoch = 16  # 15 batches of 64, and a last batch of 40.

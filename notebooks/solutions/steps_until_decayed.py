@@ -1,1 +1,1 @@
-steps_until_decayed = 1200 // (2 * 4)  # Each call moves the scheduler once for every rank.
+steps_until_decayed = 1200 // (2 * 4)  # Each call advances the scheduler once per rank.

@@ -3,8 +3,9 @@ import torch.distributed as dist
 
 
 def swap(mine):
-    other, theirs = 1 - dist.get_rank(), torch.empty_like(mine)
-    sending = dist.isend(mine, dst=other)
-    dist.recv(theirs, src=other)
-    sending.wait()
-    return theirs
+    peer = 1 - dist.get_rank()
+    received = torch.empty_like(mine)
+    request = dist.isend(mine, dst=peer)  # This returns at once, so both ranks reach recv().
+    dist.recv(received, src=peer)
+    request.wait()
+    return received

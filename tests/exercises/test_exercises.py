@@ -1,14 +1,16 @@
-"""Every exercise as the notebook has it, solved in two ways, and wrong in its usual ways.
+"""Grade every exercise unsolved, solved in two ways, and with its common mistakes.
 
-Each file in exercise_cases/ holds, for one module of judges:
-- under each exercise's name, a right answer that owes nothing to the solution;
-- ALSO_RIGHT: (old, new) replacements in the solution's text that leave it right;
-- MISTAKES: (old, new, what the check says) replacements that make it wrong.
+Each file in exercise_cases/ belongs to the grader module of the same name, and holds:
+- under each exercise's name, a right answer that is written differently from the solution;
+- ALSO_RIGHT: (old, new) replacements in the solution's text that keep it right;
+- MISTAKES: (old, new, expected feedback) replacements that make it wrong.
+
+Without --slow, each exercise is graded with its solution and with its first mistake.
 """
 
 import runpy
-import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,25 +22,28 @@ from support import ROOT
 
 SOLUTIONS = ROOT / "notebooks/solutions"
 CASES = Path(__file__).with_name("exercise_cases")
-TESTED_APART = {"capstone", "gpu_job_file"}  # Their answers are files, and they have test files.
+TESTED_ELSEWHERE = {"capstone", "gpu_job_file"}  # Each has a test file of its own.
 PREDICTIONS = {"steps_in_an_epoch", "steps_on_four_ranks", "node_rank_flag", "steps_until_decayed"}
 
-OTHER_ANSWERS, ALSO_RIGHT, MISTAKES = {}, {}, {}
-for part in sorted(set(CASES.glob("*.py")) - {CASES / "capstone.py"}):
-    cases = runpy.run_path(str(part))
-    OTHER_ANSWERS |= {name: cases[name] for name in cases["MISTAKES"]}
+ALTERNATIVES = {}
+ALSO_RIGHT = {}
+MISTAKES = {}
+for path in sorted(set(CASES.glob("*.py")) - {CASES / "capstone.py"}):
+    cases = runpy.run_path(str(path))
+    ALTERNATIVES |= {name: cases[name] for name in cases["MISTAKES"]}
     ALSO_RIGHT |= cases.get("ALSO_RIGHT", {})
     MISTAKES |= cases["MISTAKES"]
 
+# The source of each exercise cell, under the name in the check("...") cell that follows it.
 STUBS = {
-    cells[n + 1]["source"].split('check("')[1].split('"')[0]: cell["source"]
+    cells[index + 1]["source"].split('check("')[1].split('"')[0]: cell["source"]
     for cells in map(read_cells, lessons_in(ROOT))
-    for n, cell in enumerate(cells)
+    for index, cell in enumerate(cells)
     if "exercise" in cell["tags"]
 }
 
 
-def verdict_on(name, source):
+def grade(name, source):
     namespace = {"__name__": "__main__"}
     exec(source, namespace)
     return check(name, namespace[name])
@@ -54,46 +59,58 @@ def edited_solution(name, old, new):
 
 
 def each_edit(edits):
+    """One test for each edit. Only the first edit of each exercise runs without --slow."""
     return [
-        pytest.param(name, *edit, id=f"{name}-{number}")
+        pytest.param(name, *edit, id=f"{name}-{index}", marks=[pytest.mark.slow] if index else [])
         for name in edits
-        for number, edit in enumerate(edits[name])
+        for index, edit in enumerate(edits[name])
     ]
 
 
-def test_every_exercise_is_covered():
-    assert set(STUBS) - TESTED_APART == set(MISTAKES) == set(GRADERS) - TESTED_APART
+def test_every_exercise_has_a_grader_and_test_cases():
+    assert set(STUBS) - TESTED_ELSEWHERE == set(MISTAKES) == set(GRADERS) - TESTED_ELSEWHERE
     for name, mistakes in MISTAKES.items():
-        assert len({meaning for _, _, meaning in mistakes}) >= 2, name
+        assert len({feedback for _, _, feedback in mistakes}) >= 2, name
+
+
+# test_lessons.py checks every other stub, as it counts the "Not yet"s in each executed lesson.
+@pytest.mark.parametrize("name", ["steps_in_an_epoch", "one_step", "swap", "MyDDP"])
+def test_an_unedited_stub_is_not_yet_solved(name):
+    assert grade(name, STUBS[name]).status == "not yet"
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_untouched(name):
-    assert verdict_on(name, STUBS[name]).status == "not yet"
+def test_the_solution_passes_and_leaves_the_notebooks_rng_state_alone(name):
+    rng_state = torch.get_rng_state()
+    verdict = grade(name, solution(name))
+    assert verdict.status == "passed", verdict
+    assert torch.equal(torch.get_rng_state(), rng_state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MISTAKES)
-def test_two_right_answers_pass(name):
-    for verdict in verdict_on(name, solution(name)), check(name, OTHER_ANSWERS[name]):
-        assert verdict.status == "passed", verdict
-
-
-@pytest.mark.parametrize("name, old, new", each_edit(ALSO_RIGHT))
-def test_a_harmless_change_passes(name, old, new):
-    verdict = verdict_on(name, edited_solution(name, old, new))
+def test_an_alternative_answer_passes(name):
+    verdict = check(name, ALTERNATIVES[name])
     assert verdict.status == "passed", verdict
 
 
-@pytest.mark.parametrize("name, old, new, meaning", each_edit(MISTAKES))
-def test_a_mistake_is_explained(name, old, new, meaning):
-    verdict = verdict_on(name, edited_solution(name, old, new))
-    assert verdict.status == "wrong" and meaning in verdict.message, verdict
+@pytest.mark.slow
+@pytest.mark.parametrize("name, old, new", each_edit(ALSO_RIGHT))
+def test_a_harmless_change_to_the_solution_passes(name, old, new):
+    verdict = grade(name, edited_solution(name, old, new))
+    assert verdict.status == "passed", verdict
+
+
+@pytest.mark.parametrize("name, old, new, feedback", each_edit(MISTAKES))
+def test_a_mistake_is_explained(name, old, new, feedback):
+    verdict = grade(name, edited_solution(name, old, new))
+    assert verdict.status == "wrong" and feedback in verdict.message, verdict
     assert str(Path(grading.__file__).parent) not in verdict.message
 
 
-@pytest.mark.parametrize("name", sorted(MISTAKES.keys() - PREDICTIONS))
 @pytest.mark.slow
-def test_a_result_of_the_wrong_kind_does_not_break_the_judge(name):
+@pytest.mark.parametrize("name", sorted(MISTAKES.keys() - PREDICTIONS))
+def test_a_result_of_the_wrong_type_does_not_crash_the_grader(name):
     for result in None, [[1, 2], ["three"]], torch.zeros(2, 7):
         verdict = check(name, lambda *_, result=result: result)
         assert verdict.status == "wrong" and "Your code failed" not in verdict.message, verdict
@@ -102,35 +119,29 @@ def test_a_result_of_the_wrong_kind_does_not_break_the_judge(name):
 @pytest.mark.parametrize(
     "old, new, passed",
     [
-        ("weight.register_post_accumulate_grad_hook(self.gradient_is_ready)", "pass", 1),
+        ("param.register_post_accumulate_grad_hook(self.on_gradient_ready)", "pass", 1),
         ("super().__init__()", "super().__init__(); bucket_size = 1", 2),
-        ("def no_sync", "def not_begun", 3),
+        ("def no_sync", "def not_started", 3),
     ],
+    ids=["hooks", "buckets", "no_sync"],
 )
-def test_a_ddp_class_that_is_right_so_far_is_told_its_next_stage(old, new, passed):
-    verdict = verdict_on("MyDDP", edited_solution("MyDDP", old, new))
+def test_a_partly_written_ddp_class_is_told_its_next_stage(old, new, passed):
+    verdict = grade("MyDDP", edited_solution("MyDDP", old, new))
     assert verdict.status == "not yet", verdict
     assert f"{passed} of 4 stages pass. Stage {passed + 1}" in verdict.message
 
 
-def test_a_deadlock_is_shown_with_advice_that_can_be_followed(monkeypatch):
-    monkeypatch.setattr(grading, "PATIENCE", 5)
-    verdict = verdict_on("swap", edited_solution("swap", "dist.isend", "dist.send"))
+def test_a_deadlock_is_reported_with_the_stacks_and_advice_that_a_learner_can_follow(monkeypatch):
+    monkeypatch.setattr(grading, "TIMEOUT", 3)
+    verdict = grade("swap", edited_solution("swap", "dist.isend", "dist.send"))
     assert verdict.status == "wrong" and "never finished" in verdict.message
     assert "Ranks 0, 1 are at" in verdict.message and "inside send()" in verdict.message
     assert "every recv needs a send" in verdict.message
     assert "timeout" not in verdict.message and "grading.py" not in verdict.message
 
 
-def test_a_right_answer_may_be_many_times_slower_than_usual():
-    def slow_address(job, service):
-        time.sleep(4)  # The judge calls it twice.
-        return f"{job}-0.{service}"
-
-    assert check("master_address", slow_address).status == "passed"
-
-
-def test_a_check_leaves_the_notebooks_random_numbers_alone():
-    before = torch.get_rng_state()
-    assert verdict_on("loss_for_backward", solution("loss_for_backward")).status == "passed"
-    assert torch.equal(torch.get_rng_state(), before)
+def test_an_answer_gets_the_20_seconds_that_lesson_02_promises(monkeypatch):
+    launch = Mock(wraps=grading.launch)
+    monkeypatch.setattr(grading, "launch", launch)
+    assert grade("master_address", solution("master_address")).status == "passed"
+    assert launch.call_args.kwargs["timeout"] == 20

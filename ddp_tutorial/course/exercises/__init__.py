@@ -1,4 +1,4 @@
-"""Exercises that check themselves. The judges are in one module for each part of the course."""
+"""Self-checking exercises. Each module holds the graders for one part of the course."""
 
 import re
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ from ddp_tutorial.errors import UsageError
 from ddp_tutorial.launching.reports import HangError, RankError
 
 __all__ = ["check"]
-# Importing one registers its judges.
-PARTS = (
+# Importing a module registers its graders.
+GRADER_MODULES = (
     core,
     ring,
     replicas,
@@ -37,10 +37,10 @@ PARTS = (
     own_work,
     capstone,
 )
-MARKS = {"passed": "✓ Passed.", "not yet": "○ Not yet.", "wrong": "✗ Not quite."}
+STATUS_LABELS = {"passed": "✓ Passed.", "not yet": "○ Not yet.", "wrong": "✗ Not quite."}
 FILL_IT_IN = "Fill in the cell above, run it, and run this one again."
-# In a traceback or a rank's stack: a line that names a judge's file, and the code quoted below it.
-JUDGES_FRAME = re.compile(
+# Matches a traceback frame in this package, with the source line that is quoted below it.
+GRADER_FRAME = re.compile(
     rf'^  (File ")?{re.escape(str(Path(__file__).parent))}.*\n(    .*\n)*', re.MULTILINE
 )
 
@@ -51,45 +51,46 @@ class Verdict:
     message: str
 
     def __repr__(self) -> str:
-        return f"{MARKS[self.status]} {self.message}"
+        return f"{STATUS_LABELS[self.status]} {self.message}"
 
 
 def check(exercise: str, answer: Any) -> Verdict:
-    """Judge an answer on real ranks. Whatever the answer does, the notebook carries on."""
+    """Grade an answer on real ranks. An answer that raises or hangs does not stop the notebook."""
     if exercise not in GRADERS:
         raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(GRADERS)}.")
     if answer is None:
         return Verdict("not yet", FILL_IT_IN)
     try:
         return Verdict("passed", GRADERS[exercise](answer))
-    except NotYet as untouched:
-        return Verdict("not yet", str(untouched))
+    except NotYet as unfinished:
+        return Verdict("not yet", str(unfinished))
     except (Wrong, UsageError) as wrong:
         return Verdict("wrong", str(wrong))
     except HangError as hang:
         return Verdict("wrong", explain_hang(hang))
     except RankError as error:
-        # A stub's has no message. torch raises the same class, with one, for an unsupported dtype.
+        # A stub raises NotImplementedError with no message. torch raises it with one, for
+        # example for an unsupported dtype, and that is a real failure.
         if error.summary == "NotImplementedError":
             return Verdict("not yet", FILL_IT_IN)
         return Verdict("wrong", explain_failure(error))
 
 
 def explain_hang(hang: HangError) -> str:
-    # The last paragraph is advice about launch's timeout, which the learner cannot set here.
-    standings, _, _ = JUDGES_FRAME.sub("", str(hang)).rpartition("\n\n")
+    # Drop the last paragraph: it suggests a longer timeout, which the learner cannot set here.
+    stacks, _, _ = GRADER_FRAME.sub("", str(hang)).rpartition("\n\n")
     return (
-        f"Your code never finished, so it was cut off: {standings}\n\n"
-        "Look for a loop that never ends, or a rank that waits for a call that no other makes: "
-        "every recv needs a send, every isend a wait(), and every collective all the ranks, "
-        "with tensors of one shape. If the machine was only very busy, run this cell again."
+        f"Your code never finished, so it was stopped: {stacks}\n\n"
+        "Look for an endless loop or a deadlock: every recv needs a send, every isend needs a "
+        "wait(), and every collective must be called by all ranks with tensors of the same shape. "
+        "If the machine was just very busy, run this cell again."
     )
 
 
 def explain_failure(error: RankError) -> str:
     if "SIGABRT" in error.summary:
         return (
-            f"Rank {error.rank} was aborted. gloo does that when a tensor arrives that is too "
-            "large for its buffer. Do both ends of each call have the same shape and dtype?"
+            f"Rank {error.rank} was aborted. gloo does that when it receives a tensor that is too "
+            "large for its buffer. Do the sender and the receiver use the same shape and dtype?"
         )
-    return f"Your code failed: {JUDGES_FRAME.sub('', str(error))}"
+    return f"Your code failed: {GRADER_FRAME.sub('', str(error))}"

@@ -1,4 +1,4 @@
-"""Judges for lessons 01 and 02, but for the ring."""
+"""Graders for lessons 01 and 02. Those for lesson 02's ring all-reduce are in ring.py."""
 
 import time
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from ddp_tutorial.course.exercises.grading import (
     compare,
     grader,
     gradients,
-    inputs_of,
     on_one_rank,
     on_ranks,
+    random_batch,
     require,
     small_model,
     weights,
@@ -24,66 +24,85 @@ from ddp_tutorial.world import World
 
 @grader
 def one_step(answer: Callable) -> str:
-    learning_rate, decay = 0.5, 0.25
-    images, labels = inputs_of(0), torch.tensor([0, 1, 1, 0, 1])
-    earlier_images = inputs_of(1)
+    lr = 0.5
+    decay = 0.25
+    images = random_batch(0)
+    labels = torch.tensor([0, 1, 1, 0, 1])
+    previous_images = random_batch(1)
 
     def model_after_backward(batch: torch.Tensor) -> torch.nn.Module:
         model = small_model()
         torch.nn.functional.cross_entropy(model(batch), labels).backward()
         return model
 
-    def movement(model: torch.nn.Module, weight_decay: float) -> torch.Tensor:
+    def applied_gradient(model: torch.nn.Module, weight_decay: float) -> torch.Tensor:
+        """Run the answer, and work out from the weights which gradient it stepped with."""
         before = weights(model)
-        optimizer = torch.optim.SGD(model.parameters(), learning_rate, weight_decay=weight_decay)
+        optimizer = torch.optim.SGD(model.parameters(), lr, weight_decay=weight_decay)
         answer(model, optimizer, images.clone(), labels.clone())
-        return (before - weights(model)) / learning_rate
+        return (before - weights(model)) / lr
 
-    def observe(_: World) -> dict[str, torch.Tensor]:
+    def run(_: World) -> dict[str, torch.Tensor]:
         return {
             "gradient": gradients(model_after_backward(images)),
-            "stale gradient": gradients(model_after_backward(earlier_images)),
+            "stale gradient": gradients(model_after_backward(previous_images)),
             "weights": weights(small_model()),
-            "later step": movement(model_after_backward(earlier_images), weight_decay=0),
-            "first step": movement(small_model(), weight_decay=decay),
+            "later step": applied_gradient(model_after_backward(previous_images), weight_decay=0),
+            "first step": applied_gradient(small_model(), weight_decay=decay),
         }
 
-    seen = on_one_rank(observe)
-    gradient, stale = seen["gradient"], seen["stale gradient"]
+    results = on_one_rank(run)
+    gradient = results["gradient"]
+    stale = results["stale gradient"]
     compare(
-        seen["later step"],
+        results["later step"],
         gradient,
-        (gradient + stale, "The last step's gradient was never cleared, so it was used again."),
-        (stale, "You stepped with the last step's gradient. Clear it, call backward(), then step."),
-        (5 * gradient, "The step is 5 times too long for 5 samples: a sum, where a mean belongs."),
-        (0 * gradient, "The weights did not move. Are backward() and step() after zero_grad()?"),
-        otherwise="The weights moved, but not by the learning rate times the gradient of the "
-        "cross-entropy.",
+        (
+            gradient + stale,
+            "The previous step's gradient was never cleared, so backward() added to it.",
+        ),
+        (
+            stale,
+            "You stepped with the previous step's gradient. Clear it, call backward(), and then "
+            "step.",
+        ),
+        (
+            5 * gradient,
+            "The update is 5 times too large for a batch of 5. The loss should be the mean over "
+            "the batch, not a sum.",
+        ),
+        (
+            0 * gradient,
+            "The weights did not change. Do backward() and step() both come after zero_grad()?",
+        ),
+        otherwise="The weights changed, but not by the learning rate times the gradient of the "
+        "cross-entropy loss.",
     )
     compare(
-        seen["first step"],
-        gradient + decay * seen["weights"],
-        otherwise="That works for plain SGD only. Let the optimizer that you are given step.",
+        results["first step"],
+        gradient + decay * results["weights"],
+        otherwise="That works for plain SGD only. Call step() on the optimizer that you are given.",
     )
-    return "The weights moved by exactly the learning rate times the gradient."
+    return "The weights changed by exactly the learning rate times the gradient."
 
 
 @grader
 def steps_in_an_epoch(answer: Any) -> str:
-    data: Any = range(1000)
+    dataset: Any = range(1000)
     compare(
         prediction_from(answer),
-        len(DataLoader(data, batch_size=64)),
-        (15, "That leaves 40 samples unused. A loader drops them only with drop_last=True."),
-        (15.625, "There is no such thing as part of a step. What becomes of the last 40 samples?"),
-        otherwise=f"A real loader takes another number of steps than {answer}.",
+        len(DataLoader(dataset, batch_size=64)),
+        (15, "That leaves 40 samples unused. A DataLoader drops them only with drop_last=True."),
+        (15.625, "The number of steps is a whole number. What happens to the last 40 samples?"),
+        otherwise=f"A real DataLoader does not take {answer} steps. How many full batches are "
+        "there, and what is left over?",
     )
-    return "Fifteen full batches, and a short one of 40."
+    return "There are 15 full batches, and a last batch of 40 samples."
 
 
 @grader
 def global_mean(answer: Callable) -> str:
-    def observe(world: World, values: list[list[float]]) -> float:
+    def run(world: World, values: list[list[float]]) -> float:
         mean = answer(torch.tensor(values[world.rank]))
         return number_from(mean, "the mean, as one number, on every rank")
 
@@ -91,37 +110,39 @@ def global_mean(answer: Callable) -> str:
         [[9.0], [1.0, 3.0], [0.0, 1.0, 4.0]],
         [[-2.5, 0.75, -4.0, 0.0, 0.5], [1.25, -0.5]],
     ):
-        size = len(values)
-        total, count = sum(map(sum, values)), sum(map(len, values))
-        own_means = [sum(own) / len(own) for own in values]
+        world_size = len(values)
+        total = sum(map(sum, values))
+        count = sum(map(len, values))
+        local_means = [sum(local) / len(local) for local in values]
         compare(
-            on_ranks(observe, values, ranks=size),
-            [total / count] * size,
+            on_ranks(run, values, ranks=world_size),
+            [total / count] * world_size,
             (
-                [sum(own_means) / size] * size,
-                "That is the mean of the ranks' means, but their counts differ.",
+                [sum(local_means) / world_size] * world_size,
+                "That is the mean of the ranks' means. It differs from the global mean when the "
+                "ranks hold different numbers of values.",
             ),
-            (own_means, "Each rank returned the mean of its own values only."),
+            (local_means, "Each rank returned the mean of its own values only."),
             (
-                [total / len(own) for own in values],
+                [total / len(local) for local in values],
                 "The sum is over all ranks, but the count is each rank's own.",
             ),
             (
-                [sum(own) / count for own in values],
+                [sum(local) / count for local in values],
                 "The count is over all ranks, but the sum is each rank's own.",
             ),
             (
-                [total / size] * size,
+                [total / world_size] * world_size,
                 "You divided by the number of ranks, not by the number of values.",
             ),
             otherwise=f"The ranks held {values}, whose mean is {total / count:.4g}, "
             "but returned {got}.",
         )
-    return "Sums and counts can be all-reduced. Means cannot."
+    return "All-reduce the sum and the count, and divide only at the end."
 
 
 def tensors_to_exchange(rank: int) -> list[torch.Tensor]:
-    """Of several shapes and dtypes. The first two are alike, to show up a buffer that is reused."""
+    """Tensors of several shapes and dtypes. The first two match, to expose a reused buffer."""
     return [
         torch.tensor([0.5, -1.5, 2.5]) + rank,
         torch.tensor([7.5, 8.5, -9.5]) * (rank + 1),
@@ -131,38 +152,39 @@ def tensors_to_exchange(rank: int) -> list[torch.Tensor]:
     ]
 
 
-def arrive_late_on_rank_1(world: World) -> None:
-    """Show up a transfer that nobody waits for."""
+def delay_rank_1(world: World) -> None:
+    """Make rank 1 a straggler, to expose an asynchronous transfer that nobody waits for."""
     if world.rank == 1:
         time.sleep(0.1)
 
 
-def require_same_kinds(received: list[torch.Tensor], sent: list[torch.Tensor]) -> None:
+def require_same_shape_and_dtype(received: list[torch.Tensor], sent: list[torch.Tensor]) -> None:
     for got, tensor in zip(received, sent):
         require(
             got.shape == tensor.shape and got.dtype == tensor.dtype,
             f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} came back as {got.dtype} of "
-            f"shape {tuple(got.shape)}. Give your buffer the shape and dtype of what you send.",
+            f"shape {tuple(got.shape)}. Give your receive buffer the shape and dtype of the tensor "
+            "that you send.",
         )
 
 
 @grader
 def swap(answer: Callable) -> str:
-    def observe(world: World) -> list[torch.Tensor]:
-        arrive_late_on_rank_1(world)
+    def run(world: World) -> list[torch.Tensor]:
+        delay_rank_1(world)
         wanted = "the tensor that you received"
-        return [tensor_from(answer(mine), wanted) for mine in tensors_to_exchange(world.rank)]
+        return [tensor_from(answer(tensor), wanted) for tensor in tensors_to_exchange(world.rank)]
 
-    held = [tensors_to_exchange(0), tensors_to_exchange(1)]
-    sums = [first + second for first, second in zip(*held)]
-    for rank, received in enumerate(on_ranks(observe, ranks=2)):
-        require_same_kinds(received, held[rank])
+    sent = [tensors_to_exchange(0), tensors_to_exchange(1)]
+    sums = [first + second for first, second in zip(*sent)]
+    for rank, received in enumerate(on_ranks(run, ranks=2)):
+        require_same_shape_and_dtype(received, sent[rank])
         compare(
             received,
-            held[1 - rank],
-            (held[rank], f"Rank {rank} returned its own tensor, not the one that it received."),
+            sent[1 - rank],
+            (sent[rank], f"Rank {rank} returned its own tensor, not the one that it received."),
             (sums, f"Rank {rank} has the sum. Each rank should have the other's tensor."),
             otherwise=f"Rank {rank} did not return rank {1 - rank}'s tensor. "
             "Do you wait() for every transfer before you return?",
         )
-    return "The ranks no longer both wait for each other, so the circle is broken."
+    return "The deadlock is gone: the two ranks no longer wait for each other at the same time."

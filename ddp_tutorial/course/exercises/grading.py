@@ -1,4 +1,4 @@
-"""What all judges share: running an answer on ranks, and saying what its result means."""
+"""Tools for all graders: running an answer on ranks, comparing results, and giving feedback."""
 
 import reprlib
 import sys
@@ -14,109 +14,118 @@ from ddp_tutorial.launching.launcher import launch
 from ddp_tutorial.launching.reports import RankError
 from ddp_tutorial.world import World, process_group
 
-# Seconds. A right answer needs a small part of one, but a busy laptop can be many times slower.
-PATIENCE = 20
-RANKS = 3  # Not the lessons' usual two, so that a fixed "2" in an answer shows.
+# In seconds. A right answer takes well under a second, but a busy laptop can be many times slower.
+TIMEOUT = 20
+RANKS = 3  # The lessons usually use two, so three exposes a hard-coded world size.
 GRADERS: dict[str, Callable[[Any], str]] = {}
 
 
 class Wrong(Exception):
-    """What the learner's result means."""
+    """The answer is wrong. The message is the feedback that the learner reads."""
 
 
 class NotYet(Exception):
-    """The learner has not begun."""
+    """The learner has not started the exercise, or its next stage."""
 
 
 def grader(function: Callable[[Any], str]) -> Callable[[Any], str]:
-    """A judge is named after its exercise. It returns praise, or raises Wrong."""
+    """Register a grader under its exercise's name. It returns a pass message or raises Wrong."""
     GRADERS[function.__name__] = function
     return function
 
 
-def on_ranks(observe: Callable[..., Any], *args: Any, ranks: int = RANKS) -> list[Any]:
-    """Each rank's `observe(world, *args)`. It may raise Wrong there, as a judge does here."""
+def on_ranks(function: Callable[..., Any], *args: Any, ranks: int = RANKS) -> list[Any]:
+    """Return `function(world, *args)` from every rank. A Wrong from a rank is raised again here."""
 
-    def in_group() -> Any:
+    def in_process_group() -> Any:
         with process_group(device="cpu") as world:
-            return observe(world, *args)
+            return function(world, *args)
 
     try:
-        return launch(in_group, nprocs=ranks, timeout=PATIENCE)
+        return launch(in_process_group, nprocs=ranks, timeout=TIMEOUT)
     except RankError as error:
-        kind, _, meaning = error.summary.partition(": ")
-        if kind == f"{Wrong.__module__}.{Wrong.__name__}":
-            raise Wrong(meaning) from None
+        error_type, _, feedback = error.summary.partition(": ")
+        if error_type == f"{Wrong.__module__}.{Wrong.__name__}":
+            raise Wrong(feedback) from None
         raise
 
 
-def on_one_rank(observe: Callable[[World], Any]) -> Any:
-    """Even an answer that needs no peers runs apart, so that it cannot hang the notebook."""
-    return on_ranks(observe, ranks=1)[0]
+def on_one_rank(function: Callable[[World], Any]) -> Any:
+    """Run an answer that needs no peers in its own process, so that it cannot hang the notebook."""
+    return on_ranks(function, ranks=1)[0]
 
 
 @contextmanager
-def watching_calls(on_call: Callable[[str], None]) -> Iterator[None]:
-    """Report each torch.distributed function that is called, however it was imported."""
+def trace_dist_calls(on_call: Callable[[str], None]) -> Iterator[None]:
+    """Pass the name of each torch.distributed call to `on_call`, however it was imported."""
 
-    def watch(frame: FrameType, event: str, _: Any) -> None:
+    def profiler(frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and frame.f_globals is vars(dist.distributed_c10d):
             on_call(frame.f_code.co_name)
 
-    sys.setprofile(watch)
+    sys.setprofile(profiler)
     try:
         yield
     finally:
         sys.setprofile(None)
 
 
-def hash_as_on_a_node_of_its_own(answer: Callable, rank: int) -> None:
-    """Each Python hashes text in its own way. Our ranks are forks of one, which would hide that."""
+def simulate_hash_randomization(answer: Callable, rank: int) -> None:
+    """Make `hash` of a string differ by rank, as it does between separately started Pythons.
 
-    def own_hash(value: Any) -> int:
+    Our ranks are forked from one process, so they would otherwise share its hash seed.
+    """
+
+    def salted_hash(value: Any) -> int:
         return hash((rank, value)) if isinstance(value, str | bytes) else hash(value)
 
-    getattr(answer, "__globals__", {}).setdefault("hash", own_hash)
+    getattr(answer, "__globals__", {}).setdefault("hash", salted_hash)
 
 
-def same(ours: Any, theirs: Any) -> bool:
-    """Equal, but for float32's rounding: a right answer may add things up in another order."""
-    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
-        return len(ours) == len(theirs) and all(map(same, ours, theirs))
-    if isinstance(ours, str) or isinstance(theirs, str):
-        return ours == theirs
-    ours, theirs = torch.as_tensor(ours).double(), torch.as_tensor(theirs).double()
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+def is_close(actual: Any, expected: Any) -> bool:
+    """Compare up to float32 rounding, because a right answer may sum in a different order."""
+    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+        return len(actual) == len(expected) and all(map(is_close, actual, expected))
+    if isinstance(actual, str) or isinstance(expected, str):
+        return actual == expected
+    actual = torch.as_tensor(actual).double()
+    expected = torch.as_tensor(expected).double()
+    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-def compare(result: Any, right: Any, *usual: tuple[Any, str], otherwise: str) -> None:
-    """Accept the right result, and explain each usual wrong one."""
-    if same(result, right):
+def compare(actual: Any, expected: Any, *mistakes: tuple[Any, str], otherwise: str) -> None:
+    """Raise Wrong unless `actual` is close to `expected`.
+
+    Each mistake is a common wrong result and its feedback. Any other result gets `otherwise`,
+    in which "{got}" stands for the result.
+    """
+    if is_close(actual, expected):
         return
-    for mistake, meaning in usual:
-        if same(result, mistake):
-            raise Wrong(meaning)
-    raise Wrong(otherwise.replace("{got}", shown(result)))
+    for wrong_result, feedback in mistakes:
+        if is_close(actual, wrong_result):
+            raise Wrong(feedback)
+    raise Wrong(otherwise.replace("{got}", short_repr(actual)))
 
 
-def shown(value: Any) -> str:
-    """A value for a message: short, and without the word `tensor` round every number."""
+def short_repr(value: Any) -> str:
+    """Format a value for feedback: abbreviated, rounded, and with tensors shown as lists."""
 
-    def plain(part: Any) -> Any:
+    def to_python(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
-            return plain(part.tolist())
+            return to_python(part.tolist())
         if isinstance(part, list):
-            return [plain(item) for item in part]
+            return [to_python(item) for item in part]
         return round(part, 4) if isinstance(part, float) else part
 
-    short = reprlib.Repr()
-    short.maxstring = short.maxother = 80
-    return short.repr(plain(value))
+    formatter = reprlib.Repr()
+    formatter.maxstring = 80
+    formatter.maxother = 80
+    return formatter.repr(to_python(value))
 
 
-def require(condition: object, meaning: str) -> None:
+def require(condition: object, feedback: str) -> None:
     if not condition:
-        raise Wrong(meaning)
+        raise Wrong(feedback)
 
 
 def small_model(hidden_layers: int = 1) -> torch.nn.Sequential:
@@ -128,16 +137,19 @@ def small_model(hidden_layers: int = 1) -> torch.nn.Sequential:
 
 
 def weights(model: torch.nn.Module) -> torch.Tensor:
+    """A copy of all the parameters, as one vector."""
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def gradients(model: torch.nn.Module) -> torch.Tensor:
-    held = [
+    """A copy of all the gradients, as one vector. A missing gradient counts as zeros."""
+    grads = [
         torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         for parameter in model.parameters()
     ]
-    return torch.cat([gradient.detach().flatten() for gradient in held])
+    return torch.cat([grad.detach().flatten() for grad in grads])
 
 
-def inputs_of(rank: int, count: int = 5) -> torch.Tensor:
-    return torch.randn(count, 4, generator=torch.Generator().manual_seed(rank))
+def random_batch(seed: int, batch_size: int = 5) -> torch.Tensor:
+    """Inputs for `small_model`."""
+    return torch.randn(batch_size, 4, generator=torch.Generator().manual_seed(seed))

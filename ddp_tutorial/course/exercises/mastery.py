@@ -1,4 +1,4 @@
-"""Judges for lessons 11 to 13."""
+"""Graders for lessons 11 to 13. The one for lesson 11's MyDDP is in own_ddp.py."""
 
 from collections.abc import Callable
 
@@ -11,232 +11,271 @@ from ddp_tutorial.course.exercises.grading import (
     compare,
     grader,
     gradients,
-    inputs_of,
     on_ranks,
+    random_batch,
     require,
-    shown,
+    short_repr,
     small_model,
-    watching_calls,
+    trace_dist_calls,
     weights,
 )
-from ddp_tutorial.course.exercises.results import number_from, tensor_from, truth_from
+from ddp_tutorial.course.exercises.results import bool_from, number_from, tensor_from
 from ddp_tutorial.world import World
 
-PIECE = 2  # Samples in each piece of an accumulated batch.
+MICRO_BATCH_SIZE = 2
 
 
 @grader
 def throughput(answer: Callable) -> str:
-    def observe(world: World, samples: list[int], seconds: list[float]) -> float:
-        speed = answer(samples[world.rank], seconds[world.rank])
-        return number_from(speed, "the samples a second, as one number, on every rank")
+    def run(world: World, samples: list[int], seconds: list[float]) -> float:
+        result = answer(samples[world.rank], seconds[world.rank])
+        return number_from(result, "the samples per second, as one number, on every rank")
 
     for samples, seconds in (([100, 100, 100], [1.0, 4.0, 1.0]), ([70, 31], [0.25, 0.75])):
-        size, total = len(samples), sum(samples)
-        speeds = [count / time for count, time in zip(samples, seconds)]
+        world_size = len(samples)
+        total = sum(samples)
+        local_throughputs = [count / time for count, time in zip(samples, seconds)]
         compare(
-            on_ranks(observe, samples, seconds, ranks=size),
-            [total / max(seconds)] * size,
-            (speeds, "Each rank reports its own speed, not the job's."),
+            on_ranks(run, samples, seconds, ranks=world_size),
+            [total / max(seconds)] * world_size,
+            (local_throughputs, "Each rank returns its own throughput, not the job's."),
             (
-                [sum(speeds)] * size,
-                "You added up the ranks' speeds, but the quick ones wait for the slow one.",
+                [sum(local_throughputs)] * world_size,
+                "You added up the ranks' throughputs, but the fast ranks wait for the straggler.",
             ),
             (
-                [total * size / sum(seconds)] * size,
-                "You used the mean time. The job is done when its slowest rank is.",
+                [total * world_size / sum(seconds)] * world_size,
+                "You used the mean time, but the job finishes only when its slowest rank does.",
             ),
             (
                 [count / max(seconds) for count in samples],
-                "The time is right, but those are one rank's samples.",
+                "The time is right, but you counted only one rank's samples.",
             ),
             (
-                [count * size / max(seconds) for count in samples],
-                "The ranks need not have done equally many samples. Add them up.",
+                [count * world_size / max(seconds) for count in samples],
+                "The ranks may have processed different numbers of samples. Add them up.",
             ),
             (
-                [total / sum(seconds)] * size,
-                "You added up the times, but the ranks work side by side.",
+                [total / sum(seconds)] * world_size,
+                "You added up the times, but the ranks run in parallel.",
             ),
-            otherwise=f"The ranks did {samples} samples in {seconds} seconds. You said {{got}}.",
+            otherwise=f"The ranks processed {samples} samples in {seconds} seconds, and "
+            "returned {got}.",
         )
-    return "All the samples, over the slowest rank's time."
+    return "Throughput is the total number of samples, divided by the slowest rank's time."
 
 
-def one_process_gradient(inputs: list[torch.Tensor]) -> torch.Tensor:
-    with torch.random.fork_rng(devices=[]):  # This runs in the notebook, whose seed is not ours.
+def single_process_gradient(batches: list[torch.Tensor]) -> torch.Tensor:
+    # This runs in the notebook's process, so it must leave the learner's RNG state alone.
+    with torch.random.fork_rng(devices=[]):
         model = small_model()
-    model(torch.cat(inputs)).square().mean().backward()
+    model(torch.cat(batches)).square().mean().backward()
     return gradients(model)
 
 
 @grader
 def accumulate_quietly(answer: Callable) -> str:
-    def refuse_joined_pieces(_: torch.nn.Module, inputs: tuple) -> None:
+    def require_one_micro_batch(_: torch.nn.Module, inputs: tuple) -> None:
         require(
-            len(inputs[0]) <= PIECE,
-            "You joined the pieces. We accumulate because the whole batch does not fit in memory: "
-            "give the model one piece at a time.",
+            len(inputs[0]) <= MICRO_BATCH_SIZE,
+            "You concatenated the micro-batches. Gradient accumulation is for batches that do not "
+            "fit in memory, so give the model one micro-batch at a time.",
         )
 
-    def observe(world: World, pieces: int) -> tuple[int, torch.Tensor]:
+    def run(world: World, batches: list[torch.Tensor]) -> tuple[int, torch.Tensor]:
         model = DistributedDataParallel(small_model())
-        model.module.register_forward_pre_hook(refuse_joined_pieces)
-        # DDP's own all-reduce now goes through Python, where it is counted like one made by hand.
+        model.module.register_forward_pre_hook(require_one_micro_batch)
+        # This hook sends DDP's own all-reduce through Python, so that we can count it.
         model.register_comm_hook(None, allreduce_hook)
         calls: list[str] = []
-        with watching_calls(calls.append):
-            answer(model, list(inputs_of(world.rank, pieces * PIECE).split(PIECE)))
+        with trace_dist_calls(calls.append):
+            answer(model, list(batches[world.rank].split(MICRO_BATCH_SIZE)))
         return calls.count("all_reduce"), gradients(model)
 
-    for size, pieces in ((RANKS, 4), (2, 1)):
-        right = one_process_gradient([inputs_of(rank, pieces * PIECE) for rank in range(size)])
-        for messages, gradient in on_ranks(observe, pieces, ranks=size):
+    for world_size, micro_steps in ((RANKS, 4), (2, 1)):
+        batches = [random_batch(rank, micro_steps * MICRO_BATCH_SIZE) for rank in range(world_size)]
+        expected = single_process_gradient(batches)
+        for all_reduces, gradient in on_ranks(run, batches, ranks=world_size):
             require(
-                messages > 0,
-                "Nothing was all-reduced. The last piece's forward and backward passes must both "
-                "be outside no_sync().",
+                all_reduces > 0,
+                "Nothing was all-reduced. The last micro-batch's forward and backward passes must "
+                "both run outside no_sync().",
             )
             require(
-                messages == 1,
-                f"{messages} all-reduces. For every piece but the last, both the forward and the "
-                "backward pass go in no_sync().",
+                all_reduces == 1,
+                f"There were {all_reduces} all-reduces. For every micro-batch but the last, run "
+                "both the forward and the backward pass inside no_sync().",
             )
             compare(
                 gradient,
-                right,
+                expected,
                 (
-                    right * pieces,
-                    f"The gradient is {pieces} times too large: backward() adds, so divide each "
-                    "loss.",
+                    expected * micro_steps,
+                    f"The gradient is {micro_steps} times too large. backward() adds to `.grad`, "
+                    "so divide each loss by the number of micro-batches.",
                 ),
-                (right / size, "Too small by the world size: DDP divides by that already."),
-                (right * pieces / 4, f"You divide by 4, but here len(pieces) is {pieces}."),
-                otherwise="One all-reduce, but not the whole batch's gradient. Does it come last, "
-                "and does every piece count equally?",
+                (
+                    expected / world_size,
+                    "The gradient is too small by a factor of the world size. DDP already divides "
+                    "by that.",
+                ),
+                (
+                    expected * micro_steps / 4,
+                    f"You divide by 4, but here the number of micro-batches is {micro_steps}.",
+                ),
+                otherwise="There was one all-reduce, but the result is not the whole batch's "
+                "gradient. Does the all-reduce come last, and does every micro-batch count once?",
             )
-    return "The whole batch's gradient, for one all-reduce."
+    return "That is the whole batch's gradient, at the cost of a single all-reduce."
 
 
 @grader
 def replicas_agree(answer: Callable) -> str:
-    def verdict(model: torch.nn.Module) -> bool:
+    def run_answer(model: torch.nn.Module) -> bool:
         before = weights(model)
-        agree = truth_from(answer(model), "True or False, on every rank")
+        in_sync = bool_from(answer(model), "True or False, on every rank")
         require(
-            torch.equal(weights(model), before), "Your check overwrote the weights. Work on a copy."
+            torch.equal(weights(model), before),
+            "Your function overwrote the weights. Collectives work in place, so give them a copy.",
         )
-        return agree
+        return in_sync
 
-    def observe(world: World, faults: list[tuple[int, dict[int, float], str]]) -> list[bool]:
-        verdicts = [verdict(small_model())]
-        for odd_rank, changes, _ in faults:
+    def run(world: World, divergences: list[tuple[int, dict[int, float], str]]) -> list[bool]:
+        results = [run_answer(small_model())]
+        for diverged_rank, changes, _ in divergences:
             model = small_model()
-            if world.rank == odd_rank:
+            if world.rank == diverged_rank:
                 changed = weights(model)
-                for place, amount in changes.items():
-                    changed[place] += amount
+                for index, amount in changes.items():
+                    changed[index] += amount
                 torch.nn.utils.vector_to_parameters(changed, model.parameters())
-            verdicts.append(verdict(model))
-        return verdicts
+            results.append(run_answer(model))
+        return results
 
-    for size in (RANKS, 4):
-        faults = [  # The odd rank, what is added to which of its weights, and the same in words.
-            (size - 1, {-1: 0.01}, "a larger last weight"),
+    for world_size in (RANKS, 4):
+        divergences = [  # (rank, {index of a weight: amount to add}, description)
+            (world_size - 1, {-1: 0.01}, "a larger last weight"),
             (0, {0: -0.01}, "a smaller first weight"),
             (1, {0: -0.01}, "a smaller first weight"),
             (1, {0: 0.25, 1: -0.25}, "one weight larger and one smaller, with the same sum"),
         ]
-        by_case = list(zip(*on_ranks(observe, faults, ranks=size)))
-        when_equal, when_unequal = by_case[0], by_case[1:]
+        when_in_sync, *when_diverged = zip(*on_ranks(run, divergences, ranks=world_size))
         require(
-            all(when_equal),
-            "The replicas were equal, and you said that they differ. If you compare with a mean "
-            "or a sum, remember that it is rounded.",
+            all(when_in_sync),
+            "The replicas were in sync, but you returned False. If you compare with a mean or a "
+            "sum, remember that it has rounding errors.",
         )
-        for (rank, _, change), said in zip(faults, when_unequal):
-            require(not all(said), f"Rank {rank} of {size} had {change}, and nobody noticed.")
-            require(not any(said), f"The ranks said {said}. All must know, or they will part ways.")
-    return "Worth calling every thousand steps in a real job."
+        for (rank, _, description), results in zip(divergences, when_diverged):
+            require(
+                not all(results),
+                f"Rank {rank} of {world_size} had {description}, and no rank noticed.",
+            )
+            require(
+                not any(results),
+                f"The ranks returned {results}. All must return the same answer, or they would "
+                "take different branches and hang.",
+            )
+    return "This check is worth running every thousand steps or so in a real job."
 
 
 @grader
 def loss_for_backward(answer: Callable) -> str:
-    def observe(world: World, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def run(world: World, batches: list[torch.Tensor]) -> torch.Tensor:
         model = DistributedDataParallel(small_model())
-        loss = answer(model(inputs[world.rank]).square().mean(dim=1))
+        loss = answer(model(batches[world.rank]).square().mean(dim=1))
         number_from(loss, "one number, in a tensor on which backward() can be called")
         require(
             isinstance(loss, torch.Tensor) and loss.requires_grad,
-            "backward() cannot reach the model from your result. Return a tensor computed from "
-            "`token_losses`, without item() or detach().",
+            "Your result is detached from the model, so backward() cannot reach it. Return a "
+            "tensor computed from `token_losses`, without item() or detach().",
         )
         loss.backward()
         return gradients(model)
 
     for counts in ([1, 4, 7], [9, 2]):
-        size, tokens = len(counts), sum(counts)
-        inputs = [inputs_of(rank, count) for rank, count in enumerate(counts)]
-        right = one_process_gradient(inputs)
-        of_means = torch.stack([one_process_gradient([own]) for own in inputs]).mean(dim=0)
+        world_size = len(counts)
+        tokens = sum(counts)
+        batches = [random_batch(rank, count) for rank, count in enumerate(counts)]
+        expected = single_process_gradient(batches)
+        local_gradients = torch.stack([single_process_gradient([batch]) for batch in batches])
         compare(
-            on_ranks(observe, inputs, ranks=size)[0],
-            right,
-            (of_means, f"Still a mean of means: ranks with {counts} tokens have an equal say."),
-            (right / size, "Too small by the world size: DDP will divide by that as well."),
+            on_ranks(run, batches, ranks=world_size)[0],
+            expected,
             (
-                right * tokens / size,
+                local_gradients.mean(dim=0),
+                f"That is still a mean of means. The ranks have {counts} tokens, but each rank "
+                "gets the same weight.",
+            ),
+            (
+                expected / world_size,
+                "The gradient is too small by a factor of the world size. DDP averages over the "
+                "ranks, so multiply by the world size to undo that.",
+            ),
+            (
+                expected * tokens / world_size,
                 "That is a sum over tokens. Divide by the number of tokens on all ranks.",
             ),
-            otherwise=f"On {size} ranks, the gradient is not that of the mean over all {tokens} "
-            "tokens.",
+            otherwise=f"On {world_size} ranks, the gradient is not that of the mean loss over all "
+            f"{tokens} tokens.",
         )
-    return "Every token has the same say, whichever rank it is on."
+    return "Every token has the same weight in the gradient, whichever rank it is on."
 
 
-def vector_of(rank: int, length: int) -> torch.Tensor:
-    """Quarters of either sign, in no order, and other ones on each rank."""
-    return torch.randint(-20, 20, (length,), generator=torch.Generator().manual_seed(rank)) / 4
+def random_vector(seed: int, length: int) -> torch.Tensor:
+    """Multiples of 0.25, which are easy to read in feedback."""
+    return torch.randint(-20, 20, (length,), generator=torch.Generator().manual_seed(seed)) / 4
 
 
 @grader
 def my_slice_of_the_mean(answer: Callable) -> str:
-    def observe(world: World, held: list[torch.Tensor]) -> torch.Tensor:
-        return tensor_from(answer(held[world.rank]), "this rank's slice, as one tensor")
+    def run(world: World, vectors: list[torch.Tensor]) -> torch.Tensor:
+        return tensor_from(answer(vectors[world.rank]), "this rank's slice, as one tensor")
 
-    for size, length in ((RANKS, 6), (2, 10)):
-        held = [vector_of(rank, length) for rank in range(size)]
-        mean = torch.stack(held).mean(dim=0)
-        own_slices = [held[rank].chunk(size)[rank] for rank in range(size)]
+    for world_size, length in ((RANKS, 6), (2, 10)):
+        vectors = [random_vector(rank, length) for rank in range(world_size)]
+        mean = torch.stack(vectors).mean(dim=0)
+        local_slices = [vectors[rank].chunk(world_size)[rank] for rank in range(world_size)]
         compare(
-            on_ranks(observe, held, ranks=size),
-            mean.chunk(size),
-            ((mean * size).chunk(size), "Those are slices of the sum. Divide by the world size."),
-            ([mean] * size, "Every rank has the whole mean, so nothing was saved. Keep one slice."),
-            (own_slices, "No rank heard from the others."),
-            ([own / size for own in own_slices], "You divided, but no rank heard from the others."),
-            otherwise=f"The mean is {shown(mean)}. Cut into {size} equal slices, slice r is rank "
-            "r's. But the ranks returned {got}.",
+            on_ranks(run, vectors, ranks=world_size),
+            mean.chunk(world_size),
+            (
+                (mean * world_size).chunk(world_size),
+                "Those are slices of the sum. Divide by the world size.",
+            ),
+            (
+                [mean] * world_size,
+                "Every rank has the whole mean, which saves no memory. Keep only one slice.",
+            ),
+            (local_slices, "Each rank sliced its own gradient, but the ranks never communicated."),
+            (
+                [local / world_size for local in local_slices],
+                "You divided by the world size, but the ranks never added up their gradients.",
+            ),
+            otherwise=f"The mean is {short_repr(mean)}. Cut into {world_size} equal slices, slice "
+            "r belongs to rank r. The ranks returned {got}.",
         )
-    return "That is what FSDP2 does after each block's backward pass."
+    return "FSDP2 does this reduce-scatter after each block's backward pass."
 
 
 @grader
 def whole_from_slices(answer: Callable) -> str:
-    def observe(world: World, slices: list[torch.Tensor]) -> torch.Tensor:
-        return tensor_from(answer(slices[world.rank]), "the slices joined into one tensor")
+    def run(world: World, slices: list[torch.Tensor]) -> torch.Tensor:
+        return tensor_from(answer(slices[world.rank]), "the slices concatenated into one tensor")
 
-    for size, length in ((RANKS, 2), (2, 5)):
-        slices = [vector_of(rank, length) for rank in range(size)]
-        rows = torch.stack(slices)
-        for rank, whole in enumerate(on_ranks(observe, slices, ranks=size)):
+    for world_size, length in ((RANKS, 2), (2, 5)):
+        slices = [random_vector(rank, length) for rank in range(world_size)]
+        stacked = torch.stack(slices)
+        for rank, result in enumerate(on_ranks(run, slices, ranks=world_size)):
             compare(
-                whole,
+                result,
                 torch.cat(slices),
                 (slices[rank], f"Rank {rank} still has only its own slice."),
-                (rows.sum(dim=0), "You added the slices up. Lay them side by side."),
-                (rows, "The right numbers, in rows. Join them end to end."),
-                (slices[-1].repeat(size), f"Your list holds one buffer {size} times over."),
-                otherwise=f"The slices are {shown(slices)}, but rank {rank} returned {{got}}.",
+                (stacked.sum(dim=0), "You added the slices up. Concatenate them instead."),
+                (stacked, "The values are right, but stacked in rows. Concatenate them instead."),
+                (
+                    slices[-1].repeat(world_size),
+                    f"Your list holds the same buffer {world_size} times. Allocate one per rank.",
+                ),
+                otherwise=f"The slices are {short_repr(slices)}, but rank {rank} returned {{got}}.",
             )
-    return "That is what FSDP2 does before each block runs."
+    return "FSDP2 does this all-gather before each block runs."

@@ -1,7 +1,8 @@
-"""Stand-ins for Slurm's programs, python and torchrun, which note what a job file would start.
+"""Mocks of Slurm's commands, python and torchrun, which record what a job file would start.
 
-Each is this file, run as `FILE PROGRAM ARGUMENTS`. It imports only the standard library, to start
-quickly. Where Slurm has a choice, it does what Slurm 22.05 does with `select/cons_tres`.
+Every mock is this file, run as `mock_slurm.py PROGRAM ARGUMENTS`. It imports only the standard
+library, so that it starts quickly. Where Slurm's behaviour depends on its version or configuration,
+the mocks follow Slurm 22.05 with `select/cons_tres`.
 """
 
 import difflib
@@ -16,73 +17,75 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-NODES = {"practice07": "192.0.2.7", "practice08": "192.0.2.8"}  # Addresses kept for examples.
+NODES = {"practice07": "192.0.2.7", "practice08": "192.0.2.8"}  # Reserved for documentation.
 NODE_LIST = "practice[07-08]"
 JOB_ID = 4821507
-PEER_SECONDS = 4
-# These do nothing. On a login node, the real ones would act on the learner's real jobs.
-IDLE = "module ml conda mamba micromamba pip nvidia-smi sacct salloc sbatch scancel sinfo squeue"
-REFUSED = "mpirun mpiexec ssh"
-PROGRAMS = f"srun scontrol hostname getent python python3 torchrun {IDLE} {REFUSED}".split()
+# These mocks do nothing. On a login node, the real commands would act on the learner's real jobs.
+NO_OPS = "module ml conda mamba micromamba pip nvidia-smi sacct salloc sbatch scancel sinfo squeue"
+UNAVAILABLE = "mpirun mpiexec ssh"
+PROGRAMS = f"srun scontrol hostname getent python python3 torchrun {NO_OPS} {UNAVAILABLE}".split()
 
-SHORT = {"N": "nodes", "n": "ntasks", "c": "cpus-per-task", "G": "gpus", "t": "time"}
-SHORT |= {"w": "nodelist", "x": "exclude", "r": "relative"}
+SHORT_OPTIONS = {"N": "nodes", "n": "ntasks", "c": "cpus-per-task", "G": "gpus", "t": "time"}
+SHORT_OPTIONS |= {"w": "nodelist", "x": "exclude", "r": "relative"}
 SHORT_SWITCHES = "EHIKOQWXZklsuv"
 SWITCHES = """contiguous disable-status exact exclusive get-user-env hold ignore-pbs immediate
     kill-on-bad-exit label nice no-kill no-requeue overcommit overlap oversubscribe parsable
     preserve-env propagate pty quiet quit-on-interrupt reboot requeue spread-job unbuffered
     use-min-nodes verbose""".split()  # noqa: SIM905
-# The options that shape a job, and real ones that could be taken for misspellings of them.
-KNOWN = """nodes ntasks ntasks-per-node ntasks-per-gpu tasks-per-node cpus-per-task cpus-per-gpu
+# The options that affect the allocation, and other real ones that look like misspellings of them.
+KNOWN_OPTIONS = """
+    nodes ntasks ntasks-per-node ntasks-per-gpu tasks-per-node cpus-per-task cpus-per-gpu
     gpus gpus-per-node gpus-per-task gres gpu-bind time nodelist exclude relative cpu-bind gpu-freq
     cpu-freq gpus-per-socket ntasks-per-core ntasks-per-socket sockets-per-node tres-per-task
     tres-bind mem-bind nodefile time-min gres-flags cpu_bind mem""".split()  # noqa: SIM905
 GPU_GRES = re.compile(r"(?:^|,)gpu(?::[\w.-]*[A-Za-z][\w.-]*)?(?::(\d+))?(?:,|$)")
 
 
-class Refused(Exception):
-    """Slurm would not take these options."""
+class SlurmError(Exception):
+    """Slurm would reject this command or these options."""
 
 
 def full_name(typed: str) -> str:
-    if typed in KNOWN or typed in SWITCHES:
+    if typed in KNOWN_OPTIONS or typed in SWITCHES:
         return "ntasks-per-node" if typed == "tasks-per-node" else typed
-    longer = [name for name in KNOWN if name.startswith(typed)]
-    if len(longer) == 1:  # Slurm takes any abbreviation that fits one option.
+    longer = [name for name in KNOWN_OPTIONS if name.startswith(typed)]
+    if len(longer) == 1:  # Slurm accepts any unambiguous abbreviation.
         return longer[0]
-    if near := difflib.get_close_matches(typed, KNOWN, 1, cutoff=0.8):
-        raise Refused(f"there is no option --{typed}. Did you mean --{near[0]}?")
+    if near := difflib.get_close_matches(typed, KNOWN_OPTIONS, 1, cutoff=0.8):
+        raise SlurmError(f"there is no option --{typed}. Did you mean --{near[0]}?")
     return typed
 
 
-def read_options(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The leading options by their long names, and the words after them."""
-    options, rest = {}, list(words)
+def read_options(args: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the leading options, keyed by their long names, and the arguments that follow."""
+    options = {}
+    rest = list(args)
     while rest and re.match(r"--?[A-Za-z]|--$", rest[0]):
-        word = rest.pop(0)
-        if word == "--":
+        arg = rest.pop(0)
+        if arg == "--":
             break
-        if word.startswith("--"):
-            typed, equals, value = word[2:].partition("=")
+        if arg.startswith("--"):
+            typed, equals, value = arg[2:].partition("=")
             name = full_name(typed)
             value_follows = not equals and name not in SWITCHES
         else:
-            name, value = SHORT.get(word[1], word[1]), word[2:]
-            value_follows = not value and word[1] not in SHORT_SWITCHES
+            name = SHORT_OPTIONS.get(arg[1], arg[1])
+            value = arg[2:]
+            value_follows = not value and arg[1] not in SHORT_SWITCHES
         options[name] = rest.pop(0) if value_follows and rest else value
     return options, rest
 
 
-def count(options: dict[str, str], name: str) -> int:
-    """The option's number, or 0 without it. A GPU's type may come first, as in a100:2."""
+def int_option(options: dict[str, str], name: str) -> int:
+    """The option's value, or 0 if it is not given. A GPU type may come first, as in a100:2."""
     found = re.fullmatch(r"(?:[\w.-]+:)?(\d{1,4})(?:-\1)?", options.get(name, "0"))
     if not found:
-        raise Refused(f"--{name} needs one number, and got {options[name]!r}.")
+        raise SlurmError(f"--{name} needs one number, and got {options[name]!r}.")
     return int(found[1])
 
 
 def spread(tasks: int, nodes: int, evenly: bool) -> list[int]:
-    """The tasks on each node. Unless told otherwise, Slurm fills the first node first."""
+    """The number of tasks on each node. By default, Slurm fills the first node first."""
     if not evenly:
         return [tasks - nodes + 1] + [1] * (nodes - 1)
     each, left_over = divmod(tasks, nodes)
@@ -91,35 +94,37 @@ def spread(tasks: int, nodes: int, evenly: bool) -> list[int]:
 
 @dataclass
 class Allocation:
-    tasks: list[int]  # On each node.
-    gpus: int  # On each node.
-    cores: int  # On the node that has fewest.
+    tasks: list[int]  # The number of tasks on each node.
+    gpus: int  # Per node.
+    cores: int  # On the node that has the fewest.
 
 
 def allocate(options: dict[str, str]) -> Allocation:
-    tasks, tasks_per_node = count(options, "ntasks"), count(options, "ntasks-per-node")
-    nodes = count(options, "nodes")
+    tasks = int_option(options, "ntasks")
+    tasks_per_node = int_option(options, "ntasks-per-node")
+    nodes = int_option(options, "nodes")
     if not nodes and tasks_per_node:
         nodes = math.ceil(tasks / tasks_per_node)
     if tasks:
         nodes = min(nodes, tasks)
     nodes = max(1, nodes)
-    gpus = count(options, "gpus-per-node") or count(options, "gpus") // nodes
+    gpus = int_option(options, "gpus-per-node") or int_option(options, "gpus") // nodes
     if gres := GPU_GRES.search(options.get("gres", "")):
         gpus = int(gres[1] or 1)
-    tasks_per_node = tasks_per_node or gpus * count(options, "ntasks-per-gpu")
-    gpus_per_task = count(options, "gpus-per-task")
+    tasks_per_node = tasks_per_node or gpus * int_option(options, "ntasks-per-gpu")
+    gpus_per_task = int_option(options, "gpus-per-task")
     evenly = bool(tasks_per_node or gpus_per_task)
     layout = spread(tasks or nodes * (tasks_per_node or 1), nodes, evenly)
     gpus = gpus or gpus_per_task * layout[0]
-    cores = gpus * count(options, "cpus-per-gpu")
-    cores = cores or min(layout) * (count(options, "cpus-per-task") or 1)
+    cores = gpus * int_option(options, "cpus-per-gpu")
+    cores = cores or min(layout) * (int_option(options, "cpus-per-task") or 1)
     return Allocation(layout, gpus, 64 if "exclusive" in options else cores)
 
 
 def job_variables(options: dict[str, str]) -> dict[str, str]:
-    """What Slurm tells the job file itself. Some variables exist only if their option was given."""
-    job, first = allocate(options), next(iter(NODES))
+    """The job file's own environment. Some variables exist only if their option was given."""
+    job = allocate(options)
+    first_node = next(iter(NODES))
     values: dict[str, object] = {"JOB_ID": JOB_ID, "JOBID": JOB_ID, "JOB_NAME": "practice"}
     values |= {"JOB_NODELIST": NODE_LIST, "NODELIST": NODE_LIST, "SUBMIT_DIR": Path.cwd()}
     values |= {"JOB_NUM_NODES": len(job.tasks), "NNODES": len(job.tasks)}
@@ -133,13 +138,14 @@ def job_variables(options: dict[str, str]) -> dict[str, str]:
     variables = {f"SLURM_{name}": str(value) for name, value in values.items()}
     gpus = ",".join(map(str, range(job.gpus)))
     variables |= {"SLURM_JOB_GPUS": gpus, "CUDA_VISIBLE_DEVICES": gpus}
-    return variables | {"SLURMD_NODENAME": first, "HOSTNAME": first}
+    return variables | {"SLURMD_NODENAME": first_node, "HOSTNAME": first_node}
 
 
-def run_job_file(folder: Path) -> None:
-    """Become the shell that runs `folder`/job.sbatch, with the stand-ins in place."""
+def run_job_file(folder: Path, peer_timeout: str) -> None:
+    """Replace this process with a shell that runs `folder`/job.sbatch against the mocks."""
     (folder / "bin").mkdir()
-    # Functions outrank whatever the file puts on PATH. An environment is never really activated.
+    # Shell functions take priority over anything that the job file puts on PATH. `source` does
+    # nothing, so that no real environment is activated.
     functions = ["source() { :; }", ".() { :; }"]
     for program in PROGRAMS:
         command = shlex.join([sys.executable, "-I", "-S", __file__, program])
@@ -150,36 +156,38 @@ def run_job_file(folder: Path) -> None:
     os.chdir(folder)
     variables = {name: text for name, text in os.environ.items() if not name.startswith("SLURM")}
     variables |= job_variables(json.loads(Path("request.json").read_text()))
-    variables |= {"STAND_INS": str(folder), "BASH_ENV": str(folder / "functions")}
+    variables |= {"MOCK_SLURM_FOLDER": str(folder), "MOCK_SLURM_PEER_TIMEOUT": peer_timeout}
+    variables["BASH_ENV"] = str(folder / "functions")
     variables |= {"HOME": str(folder), "PATH": f"{folder}/bin:{os.environ['PATH']}"}
-    variables["SLURM_CONF"] = os.devnull  # A real client, called by its path, finds no cluster.
+    variables["SLURM_CONF"] = os.devnull  # A real srun, called by its path, finds no cluster.
     os.execvpe("bash", ["bash", "job.sbatch"], variables)
 
 
-def step_tasks(request: dict[str, str], own: dict[str, str]) -> list[dict[str, str]]:
-    """The variables of each task that srun starts, given the job's options and srun's own."""
-    job, options = allocate(request), request | own
-    named = own.get("nodelist", NODE_LIST).replace(NODE_LIST, ",".join(NODES)).split(",")
-    hosts = [host for host in NODES if host in named and host != own.get("exclude")]
-    hosts = hosts[count(own, "relative") :]
-    if nodes := count(own, "nodes"):
+def step_tasks(request: dict[str, str], srun_options: dict[str, str]) -> list[dict[str, str]]:
+    """The environment of each task that srun starts, given the options of the job and of srun."""
+    job = allocate(request)
+    options = request | srun_options
+    named = srun_options.get("nodelist", NODE_LIST).replace(NODE_LIST, ",".join(NODES)).split(",")
+    hosts = [host for host in NODES if host in named and host != srun_options.get("exclude")]
+    hosts = hosts[int_option(srun_options, "relative") :]
+    if nodes := int_option(srun_options, "nodes"):
         hosts = hosts[:nodes]
     if not hosts:
-        raise Refused("those nodes are not this job's.")
-    total = count(own, "ntasks") or int(os.environ.get("SLURM_NTASKS", 0))
-    total = total or len(hosts) * (count(own, "ntasks-per-node") or 1)
+        raise SlurmError("those nodes are not allocated to this job.")
+    total = int_option(srun_options, "ntasks") or int(os.environ.get("SLURM_NTASKS", 0))
+    total = total or len(hosts) * (int_option(srun_options, "ntasks-per-node") or 1)
     if total > job.cores * len(hosts):
-        raise Refused("that is more tasks than the job has cores.")
+        raise SlurmError("that is more tasks than the job has cores.")
     hosts = hosts[:total]
     as_allocated = (total, len(hosts)) == (sum(job.tasks), len(job.tasks))
     layout = job.tasks if as_allocated else spread(total, len(hosts), evenly=True)
-    own_gpus = count(options, "gpus-per-task") or count(options, "ntasks-per-gpu")
+    gpus_per_task = int_option(options, "gpus-per-task") or int_option(options, "ntasks-per-gpu")
     tasks: list[dict[str, str]] = []
     for node, host in enumerate(hosts):
         for local in range(layout[node]):
             gpus = range(job.gpus)
-            if own_gpus and options.get("gpu-bind") != "none":
-                gpus = gpus[local * own_gpus : (local + 1) * own_gpus]
+            if gpus_per_task and options.get("gpu-bind") != "none":
+                gpus = gpus[local * gpus_per_task : (local + 1) * gpus_per_task]
             numbers = {"PROCID": len(tasks), "LOCALID": local, "NODEID": node}
             numbers |= {"NTASKS": total, "NPROCS": total, "NNODES": len(hosts)}
             task = {f"SLURM_{name}": str(number) for name, number in numbers.items()}
@@ -188,79 +196,87 @@ def step_tasks(request: dict[str, str], own: dict[str, str]) -> list[dict[str, s
     return tasks
 
 
-def srun(folder: Path, words: list[str]) -> int:
-    own, command = read_options(words)
+def srun(folder: Path, args: list[str]) -> int:
+    srun_options, command = read_options(args)
     if not command:
-        raise Refused("there is no command to run. Is a \\ missing at the end of the line?")
+        raise SlurmError("there is no command to run. Is a \\ missing at the end of the line?")
     if Path(command[0]).name in PROGRAMS:
         command[0] = Path(command[0]).name
-    shared = {**os.environ, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
-    shared["SLURM_LAUNCH_NODE_IPADDR"] = NODES[os.environ["SLURMD_NODENAME"]]
-    shared["SLURM_STEP_NODELIST"] = NODE_LIST
-    tasks = step_tasks(json.loads((folder / "request.json").read_text()), own)
+    env = {**os.environ, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
+    env["SLURM_LAUNCH_NODE_IPADDR"] = NODES[os.environ["SLURMD_NODENAME"]]
+    env["SLURM_STEP_NODELIST"] = NODE_LIST
+    tasks = step_tasks(json.loads((folder / "request.json").read_text()), srun_options)
     try:
-        processes = [subprocess.Popen(command, env=shared | task) for task in tasks]
+        processes = [subprocess.Popen(command, env=env | task) for task in tasks]
     except OSError as error:
-        raise Refused(f"cannot start {command[0]!r}: {error.strerror}.") from None
+        raise SlurmError(f"cannot start {command[0]!r}: {error.strerror}.") from None
     return max(abs(process.wait()) for process in processes)
 
 
-def note_start(folder: Path, program: str, words: list[str]) -> int:
-    """Record a training process. Like a real one, it cannot end before its peers have begun."""
+def record_process(folder: Path, program: str, args: list[str]) -> int:
+    """Record a training process. Like a real one, it waits for the other node to start."""
     node = os.environ["SLURMD_NODENAME"]
     (folder / f"{node}.started").touch()
     in_one_step = "SLURM_STEP_NODELIST" in os.environ and os.environ["SLURM_NNODES"] != "1"
-    deadline = time.monotonic() + PEER_SECONDS
+    deadline = time.monotonic() + float(os.environ["MOCK_SLURM_PEER_TIMEOUT"])
     while True:
-        met = in_one_step or len(list(folder.glob("*.started"))) == len(NODES)
-        if met or time.monotonic() > deadline:
+        found_peer = in_one_step or len(list(folder.glob("*.started"))) == len(NODES)
+        if found_peer or time.monotonic() > deadline:
             break
         time.sleep(0.02)
-    start = {"program": program, "words": words, "node": node, "met": met, "folder": os.getcwd()}
+    record = {
+        "program": program,
+        "args": args,
+        "node": node,
+        "found_peer": found_peer,
+        "cwd": os.getcwd(),
+        "env": dict(os.environ),
+    }
     partial = folder / f"{os.getpid()}.partial"
-    partial.write_text(json.dumps(start | {"variables": dict(os.environ)}))
-    partial.rename(partial.with_suffix(".start"))
-    return 1 if (folder / "training fails").exists() else 0
+    partial.write_text(json.dumps(record))
+    partial.rename(partial.with_suffix(".process"))
+    return 1 if (folder / "training_fails").exists() else 0
 
 
-def python(folder: Path, words: list[str]) -> int:
-    while words and re.fullmatch(r"-[uBOs]+", words[0]):
-        words = words[1:]
-    if words[:2] == ["-m", "torch.distributed.run"]:
-        return note_start(folder, "torchrun", words[2:])
-    if words and words[0] in ("-c", "-"):  # The file may need what it prints, such as a port.
-        return subprocess.call([sys.executable, *words])
-    if any("train_ddp" in word for word in words):
-        return note_start(folder, "python", words)
+def python(folder: Path, args: list[str]) -> int:
+    while args and re.fullmatch(r"-[uBOs]+", args[0]):
+        args = args[1:]
+    if args[:2] == ["-m", "torch.distributed.run"]:
+        return record_process(folder, "torchrun", args[2:])
+    if args and args[0] in ("-c", "-"):  # The job file may need the output, such as a port.
+        return subprocess.call([sys.executable, *args])
+    if any("train_ddp" in arg for arg in args):
+        return record_process(folder, "python", args)
     return 0
 
 
-def main(program: str, words: list[str]) -> int:
+def main(program: str, args: list[str]) -> int:
     if program == "job":
-        run_job_file(Path(words[0]))
-    folder, node = Path(os.environ["STAND_INS"]), os.environ["SLURMD_NODENAME"]
+        run_job_file(Path(args[0]), peer_timeout=args[1])
+    folder = Path(os.environ["MOCK_SLURM_FOLDER"])
+    node = os.environ["SLURMD_NODENAME"]
     if program == "srun":
-        return srun(folder, words)
+        return srun(folder, args)
     if program == "torchrun":
-        return note_start(folder, program, words)
+        return record_process(folder, program, args)
     if program in ("python", "python3"):
-        return python(folder, words)
+        return python(folder, args)
     if program == "hostname":
-        wants_address = any(word in ("-i", "-I") or "ip-address" in word for word in words)
+        wants_address = any(arg in ("-i", "-I") or "ip-address" in arg for arg in args)
         print(NODES[node] if wants_address else node)
-    elif program == "getent" and len(words) > 1 and words[1] in NODES:
-        print(NODES[words[1]], words[1])
-    elif program == "scontrol" and len(words) > 1 and words[1].startswith("hostname"):
-        node_list = words[2] if len(words) > 2 else NODE_LIST
+    elif program == "getent" and len(args) > 1 and args[1] in NODES:
+        print(NODES[args[1]], args[1])
+    elif program == "scontrol" and len(args) > 1 and args[1].startswith("hostname"):
+        node_list = args[2] if len(args) > 2 else NODE_LIST
         names = node_list.replace(NODE_LIST, " ".join(NODES)).split()
         print("\n".join(names))
-    elif program in REFUSED.split():
-        raise Refused("this cluster starts processes on other nodes with srun only.")
+    elif program in UNAVAILABLE.split():
+        raise SlurmError("this cluster starts processes on other nodes with srun only.")
     return 0
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main(sys.argv[1], sys.argv[2:]))
-    except Refused as refusal:
-        sys.exit(f"{sys.argv[1]}: {refusal}")
+    except SlurmError as error:
+        sys.exit(f"{sys.argv[1]}: {error}")

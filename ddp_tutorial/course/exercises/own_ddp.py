@@ -1,4 +1,4 @@
-"""The judge of lesson 11's large exercise: a DDP class, in four stages, beside torch's."""
+"""The grader of lesson 11's MyDDP. It compares the class with torch's DDP, in four stages."""
 
 import copy
 import math
@@ -21,39 +21,46 @@ from ddp_tutorial.course.exercises.grading import (
     compare,
     grader,
     gradients,
-    inputs_of,
+    is_close,
     on_ranks,
+    random_batch,
     require,
-    same,
-    watching_calls,
+    trace_dist_calls,
 )
 from ddp_tutorial.course.exercises.results import tensor_from
 from ddp_tutorial.world import World
 
-SECONDS_TO_CATCH_UP = 4  # For a backward pass of a millisecond, on a very busy machine.
+# In seconds. The backward pass takes a millisecond, but the machine may be very busy.
+OVERLAP_TIMEOUT = 4
 
 
-def odd_model() -> nn.Module:
-    """Seven parameters, so that no size of bucket but 1 and 7 comes out even."""
-    first, second, third = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
-    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), third, nn.Linear(4, 2))
+def plain_model() -> nn.Module:
+    """It has seven parameters, a prime number, so that the last bucket is rarely full."""
+    return nn.Sequential(
+        nn.Linear(4, 4),
+        nn.Tanh(),
+        nn.Linear(4, 4),
+        nn.Tanh(),
+        nn.Linear(4, 4, bias=False),
+        nn.Linear(4, 2),
+    )
 
 
 def frozen_model() -> nn.Module:
-    model: Any = odd_model()
+    model: Any = plain_model()
     model[2].requires_grad_(False)
     model.register_buffer("statistics", torch.randn(3))
     return model
 
 
 def tied_model() -> nn.Module:
-    model: Any = odd_model()
+    model: Any = plain_model()
     model[4].weight = model[0].weight
     return model
 
 
 class TwoBranches(nn.Module):
-    """Ranks take the branches in different orders, so their gradients come in different orders."""
+    """Rank 1 runs the branches in reverse, so its gradients become ready in a different order."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,176 +68,196 @@ class TwoBranches(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         order = (1, 0) if dist.get_rank() == 1 else (0, 1)
-        outputs = {number: self.branches[number](inputs) for number in order}
+        outputs = {index: self.branches[index](inputs) for index in order}
         return outputs[0] + 3 * outputs[1].tanh()
 
 
 MODELS = {
-    "a model of seven parameters": odd_model,
+    "a model with seven parameters": plain_model,
     "a model with a frozen layer": frozen_model,
     "a model with tied weights": tied_model,
 }
 
 
-class Pair:
-    """The learner's wrapper and torch's, round two copies of a model that differs by rank."""
+class Comparison:
+    """The learner's wrapper and torch's DDP, on two copies of a model that differs by rank."""
 
-    def __init__(self, answer: Callable, build: Callable, bucket_size: int) -> None:
+    def __init__(self, answer: Callable, build_model: Callable, bucket_size: int) -> None:
         torch.manual_seed(dist.get_rank())
-        self.bare = build()
-        self.theirs = DistributedDataParallel(copy.deepcopy(self.bare))
-        self.ours = answer(self.bare, bucket_size)
-        if not isinstance(self.ours, nn.Module):
-            raise Wrong("MyDDP(module, bucket_size) must give an nn.Module.")
-        self.trainable = sum(weight.requires_grad for weight in self.bare.parameters())
-        self.passes = 0
+        self.module = build_model()
+        self.torch_ddp = DistributedDataParallel(copy.deepcopy(self.module))
+        self.my_ddp = answer(self.module, bucket_size)
+        if not isinstance(self.my_ddp, nn.Module):
+            raise Wrong("MyDDP(module, bucket_size) must be an nn.Module.")
+        self.num_gradients = sum(parameter.requires_grad for parameter in self.module.parameters())
+        self.num_buckets = math.ceil(self.num_gradients / bucket_size)
+        self.num_passes = 0
 
-    def backward(self, quietly: bool = False) -> int:
-        """One pass through both. Returns the number of all-reduces that the learner's made."""
-        self.passes += 1
-        inputs = inputs_of(100 * self.passes + dist.get_rank())
-        with self.theirs.no_sync() if quietly else nullcontext():
-            self.theirs(inputs).square().mean().backward()
+    def backward(self, sync: bool = True) -> int:
+        """Run a forward and backward pass through both, and count the learner's all-reduces."""
+        self.num_passes += 1
+        inputs = random_batch(100 * self.num_passes + dist.get_rank())
+        with nullcontext() if sync else self.torch_ddp.no_sync():
+            self.torch_ddp(inputs).square().mean().backward()
         calls: list[str] = []
-        with watching_calls(calls.append), self.ours.no_sync() if quietly else nullcontext():
-            self.ours(inputs).square().mean().backward()
+        with trace_dist_calls(calls.append), nullcontext() if sync else self.my_ddp.no_sync():
+            self.my_ddp(inputs).square().mean().backward()
         return calls.count("all_reduce")
 
-    def compare_and_clear(self, which: str) -> None:
-        right = gradients(self.theirs)
+    def compare_and_zero_grad(self, description: str) -> None:
+        expected = gradients(self.torch_ddp)
         compare(
-            gradients(self.bare),
-            right,
-            (right * dist.get_world_size(), "The gradients are sums. Divide by the world size."),
-            otherwise=f"On {which}, the gradients after backward pass {self.passes} are not "
-            "torch's. Is every one averaged, and back in its `.grad`, before backward() returns?",
+            gradients(self.module),
+            expected,
+            (
+                expected * dist.get_world_size(),
+                "The gradients are summed, not averaged. Divide by the world size.",
+            ),
+            otherwise=f"On {description}, the gradients after backward pass {self.num_passes} "
+            "differ from those of torch's DDP. Is every gradient averaged, and copied back into "
+            "its `.grad`, before backward() returns?",
         )
-        self.bare.zero_grad()
-        self.theirs.zero_grad()
+        self.module.zero_grad()
+        self.torch_ddp.zero_grad()
 
 
-def on_all_ranks(condition: bool) -> bool:
-    """Ranks that left a stage at different points would hang, or blame each other."""
-    verdict = torch.tensor(int(condition))
-    dist.all_reduce(verdict, op=dist.ReduceOp.MIN)
-    return bool(verdict)
+def true_on_all_ranks(condition: bool) -> bool:
+    """Lets all ranks fail together. If only one raised, the others would hang or lose a peer."""
+    flag = torch.tensor(int(condition))
+    dist.all_reduce(flag, op=dist.ReduceOp.MIN)
+    return bool(flag)
 
 
-def same_start(answer: Callable) -> None:
-    for build in MODELS.values():
-        pair = Pair(answer, build, 1)
-        right = pair.theirs.module.state_dict()
-        for name, tensor in pair.bare.state_dict().items():
+def check_initial_broadcast(answer: Callable) -> None:
+    for build_model in MODELS.values():
+        comparison = Comparison(answer, build_model, bucket_size=1)
+        expected = comparison.torch_ddp.module.state_dict()
+        for name, tensor in comparison.module.state_dict().items():
             require(
-                on_all_ranks(torch.equal(tensor, right[name])),
-                f"Not every rank has rank 0's `{name}`. Frozen parameters and buffers count too.",
+                true_on_all_ranks(torch.equal(tensor, expected[name])),
+                f"Not every rank has rank 0's `{name}`. Broadcast every parameter, frozen or not, "
+                "and every buffer.",
             )
-        outputs = tensor_from(pair.ours(inputs_of(0)), "the module's outputs from forward")
-        require(same(outputs, pair.bare(inputs_of(0))), "forward must return the module's outputs.")
+        inputs = random_batch(0)
+        outputs = tensor_from(comparison.my_ddp(inputs), "the module's outputs from forward")
+        require(
+            is_close(outputs, comparison.module(random_batch(0))),
+            "forward must return the wrapped module's outputs.",
+        )
 
 
-def hooks(answer: Callable) -> None:
-    for which, build in MODELS.items():
-        pair = Pair(answer, build, 1)
-        if not pair.backward() and build is odd_model:
-            raise NotYet("backward() makes no all_reduce so far.")
-        pair.compare_and_clear(which)
-        pair.backward()
-        pair.compare_and_clear(which)
+def check_hooks(answer: Callable) -> None:
+    for description, build_model in MODELS.items():
+        comparison = Comparison(answer, build_model, bucket_size=1)
+        all_reduces = comparison.backward()
+        if all_reduces == 0 and build_model is plain_model:
+            raise NotYet("backward() does not call all_reduce yet.")
+        comparison.compare_and_zero_grad(description)
+        comparison.backward()
+        comparison.compare_and_zero_grad(description)
 
 
-def buckets(answer: Callable) -> None:
-    if Pair(answer, odd_model, 3).backward() == 7:
-        raise NotYet("Each parameter still has a message of its own.")
-    branching = {"a model whose gradients come in another order on rank 1": TwoBranches}
-    for which, build in (MODELS | branching).items():
+def check_buckets(answer: Callable) -> None:
+    comparison = Comparison(answer, plain_model, bucket_size=3)
+    if comparison.backward() == comparison.num_gradients:
+        raise NotYet("Each gradient still has an all-reduce of its own.")
+    branching = {"a model whose gradients arrive in a different order on rank 1": TwoBranches}
+    for description, build_model in (MODELS | branching).items():
         for bucket_size in (2, 3, 100):
-            pair = Pair(answer, build, bucket_size)
-            expected = math.ceil(pair.trainable / bucket_size)
+            comparison = Comparison(answer, build_model, bucket_size)
             for _ in range(2):
-                messages = pair.backward()
+                all_reduces = comparison.backward()
                 require(
-                    messages == expected,
-                    f"On {which}, {pair.trainable} gradients in buckets of {bucket_size} make "
-                    f"{expected} all-reduces. Yours made {messages}.",
+                    all_reduces == comparison.num_buckets,
+                    f"On {description}, {comparison.num_gradients} gradients in buckets of "
+                    f"{bucket_size} need {comparison.num_buckets} all-reduces. "
+                    f"Your class made {all_reduces}.",
                 )
-                pair.compare_and_clear(which)
+                comparison.compare_and_zero_grad(description)
 
 
-def overlap(answer: Callable, marker: Path) -> None:
-    """Rank 1 holds back until rank 0 is at its first layer, which rank 0 reaches only if it does
-    not wait for the buckets that it has sent."""
-    pair = Pair(answer, odd_model, 2)
+def check_overlap(answer: Callable, marker: Path) -> None:
+    """Check that communication overlaps with the backward pass, without timing either.
+
+    Rank 1 starts its backward pass only when rank 0's has reached the first layer. Rank 0 gets
+    there only if it does not wait for the all-reduces that it has started.
+    """
+    comparison = Comparison(answer, plain_model, bucket_size=2)
     calls: list[str] = []
-    sent_early = []
+    started_early = []
 
-    def at_first_layer(_: torch.Tensor) -> None:
-        sent_early.append("all_reduce" in calls)
+    def on_first_layer_backward(_: torch.Tensor) -> None:
+        started_early.append("all_reduce" in calls)
         if dist.get_rank() == 0:
             marker.touch()
 
-    def watch_first_layer(_layer: nn.Module, _inputs: tuple, outputs: torch.Tensor) -> None:
-        outputs.register_hook(at_first_layer)
+    def add_backward_hook(_layer: nn.Module, _inputs: tuple, outputs: torch.Tensor) -> None:
+        outputs.register_hook(on_first_layer_backward)
 
-    pair.bare[0].register_forward_hook(watch_first_layer)
-    loss = pair.ours(inputs_of(dist.get_rank())).square().mean()
+    comparison.module[0].register_forward_hook(add_backward_hook)
+    loss = comparison.my_ddp(random_batch(dist.get_rank())).square().mean()
     dist.barrier()
-    deadline = time.monotonic() + SECONDS_TO_CATCH_UP
+    deadline = time.monotonic() + OVERLAP_TIMEOUT
     while dist.get_rank() == 1 and not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.005)
-    went_on = dist.get_rank() != 1 or marker.exists()
-    with watching_calls(calls.append):
+    did_not_block = dist.get_rank() != 1 or marker.exists()
+    with trace_dist_calls(calls.append):
         loss.backward()
     require(
-        on_all_ranks(all(sent_early)),
-        "Nothing was sent before the first layer's turn, so nothing overlaps. Put the last "
-        "parameters in the first bucket, and send each bucket as soon as you can.",
+        true_on_all_ranks(all(started_early)),
+        "No all-reduce had started when backward() reached the first layer, so nothing overlaps. "
+        "Put the last parameters in the first bucket, and start each bucket as soon as it is full.",
     )
     require(
-        on_all_ranks(went_on),
-        "backward() stood still while a bucket was on its way, so nothing overlaps. Pass "
-        "async_op=True, and wait only after the last gradient.",
+        true_on_all_ranks(did_not_block),
+        "backward() blocked while a bucket was being all-reduced, so nothing overlaps. Pass "
+        "async_op=True, and wait only after the last gradient is ready.",
     )
 
 
-def no_sync(answer: Callable) -> None:
-    for which, build in MODELS.items():
-        pair = Pair(answer, build, 3)
-        if not hasattr(pair.ours, "no_sync"):
-            raise NotYet("The class has no no_sync so far.")
+def check_no_sync(answer: Callable) -> None:
+    for description, build_model in MODELS.items():
+        comparison = Comparison(answer, build_model, bucket_size=3)
+        if not hasattr(comparison.my_ddp, "no_sync"):
+            raise NotYet("The class has no no_sync method yet.")
         for _ in range(2):
-            quiet = pair.backward(quietly=True) + pair.backward(quietly=True)
-            require(quiet == 0, f"{quiet} all-reduces were made under no_sync().")
-            messages, expected = pair.backward(), math.ceil(pair.trainable / 3)
+            all_reduces = comparison.backward(sync=False) + comparison.backward(sync=False)
+            require(all_reduces == 0, f"{all_reduces} all-reduces were made under no_sync().")
+            all_reduces = comparison.backward()
             require(
-                messages == expected,
-                f"The pass after no_sync() should make {expected} all-reduces. It made {messages}.",
+                all_reduces == comparison.num_buckets,
+                f"The backward pass after no_sync() should make {comparison.num_buckets} "
+                f"all-reduces. It made {all_reduces}.",
             )
-            pair.compare_and_clear(which)
+            comparison.compare_and_zero_grad(description)
 
 
 @grader
 def MyDDP(answer: Callable) -> str:
-    def observe(_: World, marker: Path) -> str | None:
+    def run(_: World, marker: Path) -> str | None:
+        """Return the feedback for the first stage that is not started, if there is one."""
         stages: dict[str, list[Callable]] = {
-            "the same start": [same_start],
-            "hooks": [hooks],
-            "buckets that overlap": [buckets, partial(overlap, marker=marker)],
-            "no_sync": [no_sync],
+            "same initial weights": [check_initial_broadcast],
+            "gradient hooks": [check_hooks],
+            "buckets and overlap": [check_buckets, partial(check_overlap, marker=marker)],
+            "no_sync": [check_no_sync],
         }
-        for passed, (name, trials) in enumerate(stages.items()):
+        for passed, (name, checks) in enumerate(stages.items()):
             heading = f"{passed} of {len(stages)} stages pass. Stage {passed + 1}, {name}:"
             try:
-                for trial in trials:
-                    trial(answer)
+                for check in checks:
+                    check(answer)
             except NotYet as missing:
                 return f"{heading} {missing}"
-            except Wrong as fault:
-                raise Wrong(f"{heading} {fault}") from None
+            except Wrong as wrong:
+                raise Wrong(f"{heading} {wrong}") from None
         return None
 
     with tempfile.TemporaryDirectory() as folder:
-        unfinished = on_ranks(observe, Path(folder, "at the first layer"))[0]
+        unfinished = on_ranks(run, Path(folder, "reached_first_layer"))[0]
     if unfinished:
         raise NotYet(unfinished)
-    return "All four stages: torch's gradients, in as few messages, sent during backward()."
+    return (
+        "All four stages pass. Your gradients match those of torch's DDP, and are all-reduced in "
+        "buckets while backward() runs."
+    )

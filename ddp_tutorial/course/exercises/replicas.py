@@ -1,4 +1,4 @@
-"""Judges for lessons 03 and 04: the same gradient on every rank, from different samples."""
+"""Graders for lessons 03 and 04: averaging the gradients, and splitting the data."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +14,8 @@ from ddp_tutorial.course.exercises.grading import (
     compare,
     grader,
     gradients,
-    inputs_of,
     on_ranks,
+    random_batch,
     require,
     small_model,
     weights,
@@ -24,84 +24,107 @@ from ddp_tutorial.course.exercises.results import items_from, numbers_from, pred
 from ddp_tutorial.launching.reports import RankError
 from ddp_tutorial.world import World
 
-Shares = list[list[float]]  # One epoch's samples: a list for each rank.
+Split = list[list[float]]  # One epoch's samples, as a list for each rank.
 
 
 @grader
 def average_gradients(answer: Callable) -> str:
-    def observe(world: World, hidden_layers: int, freeze: bool) -> tuple:
+    def run(world: World, hidden_layers: int, freeze: bool) -> tuple:
         model = small_model(hidden_layers)
         if freeze:
-            model[2].requires_grad_(False)  # In the middle, so that `break` for `continue` shows.
-        model(inputs_of(world.rank)).square().sum().backward()
-        old_weights, before = weights(model), gradients(model)
+            # Freezing a middle layer exposes a `break` that should be a `continue`.
+            model[2].requires_grad_(False)
+        model(random_batch(world.rank)).square().sum().backward()
+        weights_before = weights(model)
+        gradients_before = gradients(model)
         answer(model)
         require(
-            torch.equal(weights(model), old_weights),
+            torch.equal(weights(model), weights_before),
             "You changed the weights. Average `parameter.grad`, not `parameter`.",
         )
-        untrained = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+        frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         require(
-            all(parameter.grad is None for parameter in untrained),
-            "You gave a frozen parameter a gradient, so weight decay would move it. Skip it.",
+            all(parameter.grad is None for parameter in frozen),
+            "You gave a frozen parameter a gradient, so weight decay would change it. Skip it.",
         )
-        return before, gradients(model)
+        return gradients_before, gradients(model)
 
-    examine_averages(on_ranks(partial(observe, hidden_layers=1, freeze=False)))
-    examine_averages(on_ranks(partial(observe, hidden_layers=2, freeze=False), ranks=2))
-    frozen = "Right, until a layer is frozen. Its `grad` is None: skip it, and go on to the next."
+    require_averaged(on_ranks(partial(run, hidden_layers=1, freeze=False)))
+    require_averaged(on_ranks(partial(run, hidden_layers=2, freeze=False), ranks=2))
+    frozen_feedback = (
+        "That works until a layer is frozen. A frozen parameter's `grad` is None: skip it, and "
+        "continue with the next."
+    )
     try:
-        with_a_frozen_layer = on_ranks(partial(observe, hidden_layers=2, freeze=True), ranks=2)
+        with_frozen_layer = on_ranks(partial(run, hidden_layers=2, freeze=True), ranks=2)
     except RankError as error:
-        raise Wrong(f"{frozen} Your code raised {error.summary}") from None
-    examine_averages(with_a_frozen_layer, otherwise=frozen)
+        raise Wrong(f"{frozen_feedback} Your code raised {error.summary}") from None
+    require_averaged(with_frozen_layer, otherwise=frozen_feedback)
     return "Every rank holds the mean of all the ranks' gradients."
 
 
-def examine_averages(
-    ranks: list[tuple],
-    otherwise: str = "Not every gradient is the mean. Does every rank get it, for every parameter?",
+def require_averaged(
+    results: list[tuple],
+    otherwise: str = "Some gradient is not the mean. Does every rank get it, for every parameter?",
 ) -> None:
-    size = len(ranks)
-    before = torch.stack([own for own, _ in ranks])
-    after = torch.stack([own for _, own in ranks])
+    """`results` holds each rank's gradients before and after the answer ran."""
+    world_size = len(results)
+    before = torch.stack([local for local, _ in results])
+    after = torch.stack([local for _, local in results])
     total = before.sum(dim=0).expand_as(before)
+    use_world_size = f"but this job has {world_size} ranks. Use dist.get_world_size()."
     compare(
         after,
-        total / size,
-        (total, f"Your gradients are {size} times too large: summed, not averaged."),
-        (total / 2, f"You divide by 2, but this job has {size} ranks. Ask for the size."),
-        (total / 3, f"You divide by 3, but this job has {size} ranks. Ask for the size."),
-        (total / size**2, f"Your gradients are {size} times too small: you divided twice."),
-        (before, "The gradients did not change. Leave the mean in `parameter.grad` itself."),
-        (before / size, "Each rank divided its own gradient, but the ranks never added them up."),
-        (before[0].expand_as(before), "All have rank 0's gradient: the others' data is ignored."),
+        total / world_size,
+        (total, f"Your gradients are {world_size} times too large: they are summed, not averaged."),
+        (total / 2, f"You divide by 2, {use_world_size}"),
+        (total / 3, f"You divide by 3, {use_world_size}"),
+        (
+            total / world_size**2,
+            f"Your gradients are {world_size} times too small: you divided twice.",
+        ),
+        (before, "The gradients did not change. Store the mean in `parameter.grad` itself."),
+        (
+            before / world_size,
+            "Each rank divided its own gradient, but the ranks never added them up.",
+        ),
+        (
+            before[0].expand_as(before),
+            "Every rank has rank 0's gradient, so the other ranks' data is ignored.",
+        ),
         otherwise=otherwise,
     )
 
 
-def require_split(shares: Shares, samples: range) -> None:
-    size, count = len(shares), len(samples)
-    for sample in chain(*shares):
+def require_split(split: Split, samples: range) -> None:
+    world_size = len(split)
+    count = len(samples)
+    for sample in chain(*split):
         require(
             sample in samples,
             f"{sample} is not one of the samples, which are {samples[0]} to {samples[-1]}.",
         )
-    lengths = [len(share) for share in shares]
-    require(lengths != [count] * size, "Every rank has all the samples: the data is not split.")
+    lengths = [len(local) for local in split]
     require(
-        lengths == [count // size] * size,
-        f"Of {count} samples, {size} ranks should get {count // size} each, but they got "
-        f"{lengths}. Does your split follow the world size and the number of samples?",
+        lengths != [count] * world_size, "Every rank has all the samples: the data is not split."
     )
-    require(shares[0] != shares[1], "Ranks 0 and 1 have the same share. Let the rank choose it.")
     require(
-        sorted(chain(*shares)) == list(samples),
-        "Some samples appear twice, or never. All ranks must shuffle in the same way, then deal.",
+        lengths == [count // world_size] * world_size,
+        f"Of {count} samples, {world_size} ranks should get {count // world_size} each, but they "
+        f"got {lengths}. Does your split use the world size and the number of samples?",
+    )
+    require(
+        split[0] != split[1],
+        "Ranks 0 and 1 have the same samples. Use the rank to choose which ones to take.",
+    )
+    require(
+        sorted(chain(*split)) == list(samples),
+        "Some samples appear twice, or never. All ranks must shuffle with the same seed, and then "
+        "each takes its own part of that order.",
     )
 
 
-def require_new_orders(epochs: list[Shares], advice: str) -> None:
+def require_reshuffled(epochs: list[Split], advice: str) -> None:
     for first, second in combinations(range(len(epochs)), 2):
         require(
             epochs[first] != epochs[second],
@@ -111,78 +134,86 @@ def require_new_orders(epochs: list[Shares], advice: str) -> None:
 
 @grader
 def my_samples(answer: Callable) -> str:
-    def observe(_: World, count: int) -> list[list[float]]:
-        wanted = "this rank's sample numbers, in a list or a tensor"
+    def run(_: World, count: int) -> list[list[float]]:
+        wanted = "this rank's sample indices, in a list or a tensor"
         return [numbers_from(answer(count, epoch), wanted) for epoch in range(3)]
 
-    for size, count in ((RANKS, 60), (2, 22)):
-        epochs = [list(shares) for shares in zip(*on_ranks(observe, count, ranks=size))]
-        for shares in epochs:
-            require_split(shares, range(count))
-        require_new_orders(epochs, "Let the epoch into the seed.")
-    return "Every sample once, in equal shares, in a new order. You have written a sampler."
+    for world_size, count in ((RANKS, 60), (2, 22)):
+        by_rank = on_ranks(run, count, ranks=world_size)
+        epochs = [list(split) for split in zip(*by_rank)]
+        for split in epochs:
+            require_split(split, range(count))
+        require_reshuffled(epochs, "Make the seed depend on the epoch.")
+    return (
+        "Each epoch has every sample once, split evenly and in a new order. You have written a "
+        "distributed sampler."
+    )
 
 
 @grader
 def batches_for(answer: Callable) -> str:
-    def observe(_: World, samples: range, global_batch: int, epochs: int) -> list[list[float]]:
+    def run(_: World, samples: range, global_batch: int, epochs: int) -> list[list[float]]:
         wanted = "or yield this rank's batches, one after another"
         batches = items_from(answer(torch.tensor(samples), global_batch, epochs), wanted)
         return [numbers_from(batch, wanted) for batch in batches]
 
-    # The samples do not start at 0, so that their places in the data set cannot pass for them.
-    for size, samples, global_batch, epochs in (
+    # The samples start at 100, to expose an answer that yields indices instead of samples.
+    for world_size, samples, global_batch, epochs in (
         (RANKS, range(100, 160), 12, 2),
         (2, range(100, 140), 10, 3),
     ):
-        ranks = on_ranks(observe, samples, global_batch, epochs, ranks=size)
-        for batches in ranks:
-            examine_batches(batches, size, len(samples), global_batch, epochs)
+        by_rank = on_ranks(run, samples, global_batch, epochs, ranks=world_size)
+        for batches in by_rank:
+            require_batch_sizes(batches, world_size, len(samples), global_batch, epochs)
         steps = len(samples) // global_batch
-        orders = [
-            [list(chain(*batches[epoch * steps : (epoch + 1) * steps])) for batches in ranks]
+        splits = [
+            [list(chain(*batches[epoch * steps : (epoch + 1) * steps])) for batches in by_rank]
             for epoch in range(epochs)
         ]
-        for shares in orders:
-            require_split(shares, samples)
+        for split in splits:
+            require_split(split, samples)
         require(
-            any(share != sorted(share) for share in chain(*orders)),
+            any(order != sorted(order) for order in chain(*splits)),
             "The samples are never shuffled. A sampler with shuffle=False ignores set_epoch.",
         )
-        require_new_orders(orders, "The sampler needs set_epoch(epoch) before each one.")
-    return "Split, reshuffled, and with the same global batch on any number of ranks."
+        require_reshuffled(splits, "The sampler needs set_epoch(epoch) before each epoch.")
+    return "The data is split and reshuffled, with the same global batch size at any world size."
 
 
-def examine_batches(batches: list, size: int, count: int, global_batch: int, epochs: int) -> None:
-    require(batches, "Your function gave no batches. Yield each one that the loader gives.")
+def require_batch_sizes(
+    batches: list, world_size: int, count: int, global_batch: int, epochs: int
+) -> None:
+    require(batches, "Your function produced no batches. Yield each batch from the loader.")
+    samples_read = sum(map(len, batches))
     require(
-        sum(map(len, batches)) != count * epochs,
+        samples_read != count * epochs,
         "Every rank reads all the samples: the data is not split. Does the loader have a sampler?",
     )
-    taken = len(batches[0])
+    local_batch = len(batches[0])
     require(
-        taken * size == global_batch,
-        f"Each of {size} ranks takes {taken} samples, so the global batch is {taken * size}, "
-        f"not {global_batch}.",
+        local_batch * world_size == global_batch,
+        f"Each of {world_size} ranks takes {local_batch} samples per step, so the global batch "
+        f"size is {local_batch * world_size}, not {global_batch}.",
     )
     steps = epochs * count // global_batch
     require(
-        [len(batch) for batch in batches] == [taken] * steps,
-        f"{epochs} epochs of {count} samples are {steps} steps, each with {taken} samples a rank. "
-        f"You gave {len(batches)} batches, with {sum(map(len, batches))} samples in all.",
+        [len(batch) for batch in batches] == [local_batch] * steps,
+        f"{epochs} epochs of {count} samples are {steps} steps, with {local_batch} samples per "
+        f"rank in each. You produced {len(batches)} batches, with {samples_read} samples in total.",
     )
 
 
 @grader
 def steps_on_four_ranks(answer: Any) -> str:
-    data: Any = range(1003)
-    sampler: Any = DistributedSampler(data, num_replicas=4, rank=0)
+    dataset: Any = range(1003)
+    sampler: Any = DistributedSampler(dataset, num_replicas=4, rank=0)
     compare(
         prediction_from(answer),
-        len(DataLoader(data, batch_size=50, sampler=sampler)),
-        (21, "That is one process's epoch. Each of the four ranks reads only its share."),
-        (24, "That counts every rank's batches. The four ranks take each step together."),
+        len(DataLoader(dataset, batch_size=50, sampler=sampler)),
+        (21, "That is the number for one process. Each of four ranks reads a quarter of the data."),
+        (24, "That adds up all the ranks' batches, but the four ranks take each step together."),
         (5, "Close. Each rank gets 251 samples, and the loader does not drop the last one."),
-        otherwise=f"A real loader on four ranks takes another number of steps than {answer}.",
+        otherwise=f"A real DataLoader on four ranks does not take {answer} steps. How many samples "
+        "does each rank get?",
     )
-    return "251 samples each: five full batches, and a batch of one."
+    return "Each rank gets 251 samples: five full batches, and a last batch of one."

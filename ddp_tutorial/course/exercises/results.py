@@ -1,6 +1,7 @@
-"""Reading what an answer returned. Any fair form will do; for another, say what to return.
+"""Convert what an answer returned into the type that a grader needs.
 
-`wanted` finishes the sentence "Return ...".
+Any reasonable form is accepted, such as a one-element tensor for a number. For anything else, the
+feedback says what to return: `wanted` completes the sentence "Return ...".
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,23 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_tutorial.course.exercises.grading import Wrong, require, shown
+from ddp_tutorial.course.exercises.grading import Wrong, require, short_repr
 
-MOST_ITEMS = 10_000  # Far more than any exercise asks for: an endless generator must end.
+MAX_ITEMS = 10_000  # Cuts off an endless generator. No exercise asks for nearly so many items.
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
-def unwanted(result: Any, wanted: str) -> Wrong:
+def wrong_type(result: Any, wanted: str) -> Wrong:
     if result is None:
         return Wrong(f"Your function returned None. Is `return` missing? Return {wanted}.")
     if isinstance(result, str):
-        return Wrong(f"Your function returned {shown(result)}. That is text. Return {wanted}.")
-    kind = type(result).__name__
-    return Wrong(f"Your function returned {shown(result)}, of type {kind}. Return {wanted}.")
+        return Wrong(f"Your function returned the string {short_repr(result)}. Return {wanted}.")
+    name = type(result).__name__
+    return Wrong(f"Your function returned {short_repr(result)}, of type {name}. Return {wanted}.")
 
 
 def as_number(value: Any) -> Any:
-    """The Python number in a number, or in a tensor or array of one element. Otherwise None."""
+    """Return a number, or the only element of a tensor or array. Return None for anything else."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         elements = value.reshape(-1).tolist()
         value = elements[0] if len(elements) == 1 else None
@@ -37,55 +38,60 @@ def as_number(value: Any) -> Any:
 def number_from(result: Any, wanted: str) -> float:
     number = as_number(result)
     if number is None:
-        raise unwanted(result, wanted)
+        raise wrong_type(result, wanted)
     return number if isinstance(number, int) else float(number)
 
 
-def truth_from(result: Any, wanted: str) -> bool:
+def bool_from(result: Any, wanted: str) -> bool:
     return bool(number_from(result, wanted))
 
 
 def prediction_from(answer: Any) -> float:
+    """The answer to a Predict exercise, which is a number and not a function."""
     number = as_number(answer)
-    require(number is not None, f"Your answer is {shown(answer)}. Give a number, without quotes.")
+    require(
+        number is not None, f"Your answer is {short_repr(answer)}. Give a number, without quotes."
+    )
     return float(number)
 
 
 def tensor_from(result: Any, wanted: str) -> torch.Tensor:
-    """A copy, so that the judge sees the tensor as it was when the answer returned."""
+    """Return a copy, so that a transfer that is still running cannot change it afterwards."""
     if not isinstance(result, torch.Tensor):
-        raise unwanted(result, wanted)
+        raise wrong_type(result, wanted)
     return result.detach().clone()
 
 
 def items_from(result: Any, wanted: str) -> list[Any]:
-    """The items of a list, tensor, generator or any other collection."""
-    is_one_number = getattr(result, "ndim", None) == 0
-    if isinstance(result, str | Mapping) or not isinstance(result, Iterable) or is_one_number:
-        raise unwanted(result, wanted)
-    return list(islice(result, MOST_ITEMS))
+    """The items of a list, tensor, generator or any other iterable."""
+    is_scalar = getattr(result, "ndim", None) == 0
+    if isinstance(result, str | Mapping) or not isinstance(result, Iterable) or is_scalar:
+        raise wrong_type(result, wanted)
+    return list(islice(result, MAX_ITEMS))
 
 
 def numbers_from(result: Any, wanted: str) -> list[float]:
     items = items_from(result, wanted)
     for item in items:
-        require(as_number(item) is not None, f"{shown(item)} is not a number. Return {wanted}.")
+        require(
+            as_number(item) is not None, f"{short_repr(item)} is not a number. Return {wanted}."
+        )
     return [number_from(item, wanted) for item in items]
 
 
 def pair_from(result: Any, wanted: str) -> list[float]:
     numbers = numbers_from(result, wanted)
     if len(numbers) != 2:
-        raise unwanted(numbers, wanted)
+        raise wrong_type(numbers, wanted)
     return numbers
 
 
-def setting_from(value: Any, name: str) -> int:
-    """A whole number that is bound for an environment variable, and so may be text already."""
+def env_int_from(value: Any, name: str) -> int:
+    """An integer that is meant for an environment variable, and so may also be a string."""
     text = value if isinstance(value, str) else str(as_number(value))
     require(
         text.removeprefix("-").isdecimal(),
-        f"{name} is {shown(value)}. It must be an int, or an int's text.",
+        f"{name} is {short_repr(value)}. It must be an int, or a string of digits.",
     )
     return int(text)
 
@@ -93,7 +99,7 @@ def setting_from(value: Any, name: str) -> int:
 def rank_variables_from(result: Any) -> dict[str, int]:
     wanted = "a dictionary with the keys RANK, WORLD_SIZE and LOCAL_RANK"
     if not isinstance(result, Mapping):
-        raise unwanted(result, wanted)
+        raise wrong_type(result, wanted)
     for name in RANK_VARIABLES:
         require(name in result, f"Your dictionary has no {name}. Return {wanted}.")
-    return {name: setting_from(result[name], name) for name in RANK_VARIABLES}
+    return {name: env_int_from(result[name], name) for name in RANK_VARIABLES}

@@ -1,13 +1,13 @@
-"""Lessons 08 to 10: a second right answer to each exercise, and edits of its solution."""
+"""Lessons 08 to 10: an alternative answer to each exercise, and edits of its solution."""
 
 import random
 
 
 def from_slurm(env):
-    size, local_rank = int(env["SLURM_NTASKS"]), int(env["SLURM_LOCALID"])
-    on_each_node = size // int(env["SLURM_NNODES"])
-    rank = int(env["SLURM_NODEID"]) * on_each_node + local_rank
-    return env | {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank}
+    world_size, local_rank = int(env["SLURM_NTASKS"]), int(env["SLURM_LOCALID"])
+    tasks_per_node = world_size // int(env["SLURM_NNODES"])
+    rank = int(env["SLURM_NODEID"]) * tasks_per_node + local_rank
+    return env | {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
 
 
 def port_for(job_id):
@@ -35,13 +35,13 @@ def local_rank_anywhere(env):
 MISTAKES = {
     "from_slurm": [
         ("NTASKS", "NNODES", "counts tasks"),
-        ("PROCID", "NODEID", "job-wide"),
-        ("LOCALID", "PROCID", "On 2 nodes of 2 tasks, the local ranks"),
-        ('env["SLURM_LOCALID"]', 'int(env["SLURM_PROCID"]) % 2', "On 2 nodes of 3 tasks"),
+        ("PROCID", "NODEID", "unique across the whole job"),
+        ("LOCALID", "PROCID", "On 2 nodes with 2 tasks each, the local ranks"),
+        ('env["SLURM_LOCALID"]', 'int(env["SLURM_PROCID"]) % 2', "On 2 nodes with 3 tasks"),
         ('env["SLURM_NTASKS"]', 'int(env["SLURM_NNODES"]) * 2', "WORLD_SIZE is 6"),
     ],
     "port_for": [
-        (" % 10000", "", "Job 48213507 gets 48233507"),
+        (" % 10000", "", "Job 48213507 gets port 48233507"),
         ("20000 + job_id % 10000", "1024 + job_id % 65535", "1024 to 65535"),
         (" + job_id % 10000", "", "Jobs 7 to 11"),
         ("job_id % 10000", "min(job_id, 10000)", "Jobs 48213507 to 48213511"),
@@ -53,13 +53,13 @@ MISTAKES = {
         ("{service}", "{job}", "Service's name"),
         ("-0", "-1", "second pod"),
         ("{job}", "train", "For Job `big-model-2`"),
-        ("{service}", "{service}.default.svc.nowhere", "DNS does not know"),
+        ("{service}", "{service}.default.svc.nowhere", "DNS cannot resolve"),
     ],
     "node_rank_flag": [
         ("$(JOB_COMPLETION_INDEX)", "${JOB_COMPLETION_INDEX}", "no shell"),
         ("$(JOB_COMPLETION_INDEX)", "0", "Both pods"),
         ("JOB_COMPLETION_INDEX", "JOB_INDEX", "no variable of that name"),
-        ("rank=", "rank ", "Join it with ="),
+        ("rank=", "rank ", "Join the name and the value"),
         ("--node-rank=", "", "the whole flag"),
         ('"--node-rank=$(JOB_COMPLETION_INDEX)"', "0", "as a string"),
     ],
@@ -72,9 +72,9 @@ MISTAKES = {
     "local_rank_anywhere": [
         ('("LOCAL_RANK", ', '("SLURM_LOCALID", "LOCAL_RANK", ', "inside srun"),
         ("name in env", "int(env.get(name, 0))", "inside srun"),
-        ("int(env[name])", "env[name]", "That is text"),
-        ("int(env[name])", "1", "local rank 0 would take GPU 1"),
+        ("int(env[name])", "env[name]", "returned the string"),
+        ("int(env[name])", "1", "local rank 0 would use GPU 1"),
         ("WORLD_LOCAL_RANK", "WORLD_RANK", "Under mpirun"),
-        ("return 0", "", "0 under no launcher"),
+        ("return 0", "", "0 if there is no launcher"),
     ],
 }

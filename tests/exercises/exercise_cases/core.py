@@ -1,14 +1,16 @@
-"""Lessons 01 and 02: a second right answer to each exercise, and edits of its solution."""
+"""Lessons 01 and 02: an alternative answer to each exercise, and edits of its solution."""
 
 import math
 
 import torch
 import torch.distributed as dist
 
+from support.exercises import all_gather_object
+
 
 def one_step(model, optimizer, images, labels):
-    log_chances = model(images).log_softmax(dim=1)
-    loss = -(log_chances * torch.eye(2)[labels]).sum() / len(labels)
+    log_probs = model(images).log_softmax(dim=1)
+    loss = -(log_probs * torch.eye(2)[labels]).sum() / len(labels)
     parameters = list(model.parameters())
     for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters)):
         parameter.grad = gradient
@@ -20,9 +22,7 @@ steps_in_an_epoch = torch.tensor(1000 / 64).ceil()
 
 
 def global_mean(values):
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, values.tolist())
-    numbers = [number for own in everyones for number in own]
+    numbers = [number for local in all_gather_object(values.tolist()) for number in local]
     return math.fsum(numbers) / len(numbers)
 
 
@@ -44,21 +44,21 @@ ALSO_RIGHT = {
 MISTAKES = {
     "one_step": [
         ("optimizer.zero_grad()", "", "never cleared"),
-        ("optimizer.step()", "", "did not move"),
+        ("optimizer.step()", "", "did not change"),
         ("), labels)", "), labels, reduction='sum')", "a sum"),
-        ("optimizer.zero_grad()", "return optimizer.step()", "last step's gradient. Clear it"),
+        ("optimizer.zero_grad()", "return optimizer.step()", "previous step's gradient. Clear it"),
         ("optimizer.step()", "torch.optim.SGD(model.parameters(), 1).step()", "learning rate"),
         ("optimizer.step()", "torch.optim.SGD(model.parameters(), 0.5).step()", "plain SGD only"),
     ],
     "steps_in_an_epoch": [
         ("= 16", "= 15", "drop_last"),
-        ("= 16", "= 1000 / 64", "part of a step"),
+        ("= 16", "= 1000 / 64", "a whole number"),
         ("= 16", "= '16'", "without quotes"),
     ],
     "global_mean": [
         (
-            "values.sum(), torch.tensor(len(values))",
-            "values.mean(), torch.tensor(1)",
+            "values.sum()\n    count = torch.tensor(len(values))",
+            "values.mean()\n    count = torch.tensor(1)",
             "ranks' means",
         ),
         ("dist.all_reduce(count)", "", "count is each rank's own"),
@@ -70,10 +70,14 @@ MISTAKES = {
         ("values.sum()", "values.abs().sum()", "but returned [1.3571, 1.3571]"),
     ],
     "swap": [
-        ("return theirs", "return mine", "its own tensor"),
-        ("return theirs", "return theirs + mine", "has the sum"),
-        ("return theirs", "return theirs.float()", "torch.int32 tensor of shape (2,) came back"),
+        ("return received", "return mine", "its own tensor"),
+        ("return received", "return received + mine", "has the sum"),
+        (
+            "return received",
+            "return received.float()",
+            "torch.int32 tensor of shape (2,) came back",
+        ),
         ("empty_like(mine)", "empty(3)", "too large for its buffer"),
-        ("return theirs", "return sending", "Return the tensor that you received"),
+        ("return received", "return request", "Return the tensor that you received"),
     ],
 }

@@ -1,4 +1,4 @@
-"""Lesson 05: a second right answer to each exercise, and edits of its solution."""
+"""Lesson 05: an alternative answer to each exercise, and edits of its solution."""
 
 import itertools
 import os
@@ -7,18 +7,19 @@ import torch.distributed as dist
 
 
 def my_duties():
-    rank, node = dist.get_rank(), int(os.getenv("GROUP_RANK"))
+    rank = dist.get_rank()
+    node = int(os.getenv("GROUP_RANK"))
     gpu = rank - node * int(os.getenv("LOCAL_WORLD_SIZE"))
     return [gpu, rank == dist.get_world_size() - 1]  # Any one rank may save.
 
 
 def rank_variables(node, local_rank, nodes, ranks_per_node):
-    everyone = list(itertools.product(range(nodes), range(ranks_per_node)))
+    layout = list(itertools.product(range(nodes), range(ranks_per_node)))
     return {
         "GROUP_RANK": str(node),
         "LOCAL_RANK": str(local_rank),
-        "RANK": str(everyone.index((node, local_rank))),
-        "WORLD_SIZE": str(len(everyone)),
+        "RANK": str(layout.index((node, local_rank))),
+        "WORLD_SIZE": str(len(layout)),
     }
 
 
@@ -26,10 +27,10 @@ MISTAKES = {
     "my_duties": [
         ('"LOCAL_RANK"', '"RANK"', "GPUs 2 and 3"),
         ('"RANK"', '"LOCAL_RANK"', "every node"),
-        ('["LOCAL_RANK"])', '["RANK"]) % 2', "On 1 × 4 ranks"),
-        ('int(os.environ["RANK"])', 'os.environ["RANK"]', "nobody saves"),
-        ('int(os.environ["LOCAL_RANK"])', 'os.environ["LOCAL_RANK"]', "GPU's number as an int"),
-        ("== 0", ">= 0", "one rank alone should save"),
+        ('["LOCAL_RANK"])', '["RANK"]) % 2', "--nnodes=1 and --nproc-per-node=4"),
+        ('int(os.environ["RANK"])', 'os.environ["RANK"]', "no rank saves"),
+        ('int(os.environ["LOCAL_RANK"])', 'os.environ["LOCAL_RANK"]', "GPU index as an int"),
+        ("== 0", ">= 0", "exactly one rank should save"),
     ],
     "rank_variables": [
         ("nodes * ranks_per_node", "nodes", "not nodes"),

@@ -1,4 +1,4 @@
-"""Lesson 11's DDP class: a second right answer, and edits of its solution."""
+"""Lesson 11's DDP class: an alternative answer, and edits of its solution."""
 
 from contextlib import contextmanager
 
@@ -8,72 +8,76 @@ from torch.nn.utils import parameters_to_vector
 
 
 class MyDDP(torch.nn.Module):
-    """It counts gradients down, decides in forward, and has autograd call it at the end."""
+    """Counts down each bucket's gradients, reads no_sync in forward, and finishes in a callback."""
 
     def __init__(self, module, bucket_size):
         super().__init__()
-        self.inner, self.quiet = module, False
+        self.inner = module
+        self.skip_sync = False
         state = [module.state_dict()]
         dist.broadcast_object_list(state)
         module.load_state_dict(state[0])
-        weights = [weight for weight in module.parameters() if weight.requires_grad][::-1]
-        self.groups = [weights[n : n + bucket_size] for n in range(0, len(weights), bucket_size)]
-        for number, weight in enumerate(weights):
-            group = number // bucket_size
-            weight.register_post_accumulate_grad_hook(lambda _, group=group: self.count(group))
+        params = [param for param in module.parameters() if param.requires_grad][::-1]
+        self.buckets = [params[n : n + bucket_size] for n in range(0, len(params), bucket_size)]
+        for index, param in enumerate(params):
+            bucket = index // bucket_size
+            param.register_post_accumulate_grad_hook(
+                lambda _, bucket=bucket: self.on_gradient_ready(bucket)
+            )
 
     def forward(self, inputs):
-        self.missing = None if self.quiet else [len(group) for group in self.groups]
-        self.flights = []
+        self.missing = None if self.skip_sync else [len(bucket) for bucket in self.buckets]
+        self.futures = []
         return self.inner(inputs)
 
-    def count(self, group):
+    def on_gradient_ready(self, bucket):
         if self.missing is None:
             return
-        self.missing[group] -= 1
-        while len(self.flights) < len(self.groups) and not self.missing[len(self.flights)]:
-            vector = parameters_to_vector(w.grad for w in self.groups[len(self.flights)])
+        self.missing[bucket] -= 1
+        while len(self.futures) < len(self.buckets) and not self.missing[len(self.futures)]:
+            vector = parameters_to_vector(param.grad for param in self.buckets[len(self.futures)])
             vector /= dist.get_world_size()
-            self.flights.append(dist.all_reduce(vector, async_op=True).get_future())
+            self.futures.append(dist.all_reduce(vector, async_op=True).get_future())
         if not any(self.missing):
-            torch.autograd.Variable._execution_engine.queue_callback(self.land)
+            torch.autograd.Variable._execution_engine.queue_callback(self.finish_backward)
 
-    def land(self):
-        for group, flight in zip(self.groups, self.flights):
-            pieces = flight.wait()[0].split([weight.numel() for weight in group])
-            for weight, piece in zip(group, pieces):
-                weight.grad = piece.view_as(weight).clone()
+    def finish_backward(self):
+        for bucket, future in zip(self.buckets, self.futures):
+            grads = future.wait()[0].split([param.numel() for param in bucket])
+            for param, grad in zip(bucket, grads):
+                param.grad = grad.view_as(param).clone()
 
     @contextmanager
     def no_sync(self):
-        self.quiet = True
+        self.skip_sync = True
         yield
-        self.quiet = False
+        self.skip_sync = False
 
 
-AS_THEY_COME = """
-        self.order = [*getattr(self, "order", [])[: len(self.ready)], weight]
-        places = iter(self.order + [w for b in self.buckets for w in b if w not in {*self.order}])
-        self.buckets = [[next(places) for _ in bucket] for bucket in self.buckets]
-        self.ready.add(weight)"""
-WAIT = "async_op=True)))\n            self.sent[-1][1].wait()"
+# Fills the buckets in the order in which gradients arrive, which can differ between ranks.
+IN_ARRIVAL_ORDER = """
+        self.order = [*getattr(self, "order", [])[: len(self.ready)], param]
+        rest = [member for b in self.buckets for member in b if member not in set(self.order)]
+        params = iter(self.order + rest)
+        self.buckets = [[next(params) for _ in bucket] for bucket in self.buckets]
+        self.ready.add(param)"""
 MISTAKES = {
     "MyDDP": [
-        (", *module.buffers()]", "]", "Stage 1, the same start: Not every rank has rank 0's `stat"),
-        ("dist.broadcast(", "tensor.requires_grad and dist.broadcast(", "Frozen parameters"),
+        (", *module.buffers()]", "]", "Not every rank has rank 0's `statistics`"),
+        ("dist.broadcast(", "tensor.requires_grad and dist.broadcast(", "frozen or not"),
         ("return self.module(", "self.module(", "Is `return` missing?"),
-        ("packed / dist.get_world_size()", "packed", "1 of 4 stages pass. Stage 2, hooks: The gra"),
-        ("self.finish()", "pass", "after backward pass 1 are not torch's"),
+        ("flat /= dist.get_world_size()", "pass", "1 of 4 stages pass. Stage 2"),
+        ("self.finish_backward()", "pass", "after backward pass 1 differ"),
+        ("self.started.clear()", "self.sync_gradients = False", "pass 2"),
+        ("len(params), bucket_size", "len(params) - bucket_size + 1, bucket_size", "made 3"),
+        ("\n        self.ready.add(param)", IN_ARRIVAL_ORDER, "different order on rank 1"),
+        ("params.reverse()", "", "No all-reduce had started"),
+        ("async_op=True)", "async_op=True); work.wait()", "backward() blocked"),
         (
-            "(weight))\n        self.ready, self.sent = set(), []",
-            "(weight))\n        self.is_syncing = False",
-            "pass 2",
+            "self.sync_gradients = False",
+            "pass",
+            "3 of 4 stages pass. Stage 4, no_sync: 6 all-reduces",
         ),
-        ("len(weights), bucket_size", "len(weights) - bucket_size + 1, bucket_size", "made 3"),
-        ("\n        self.ready.add(weight)", AS_THEY_COME, "another order on rank 1"),
-        ("weights.reverse()", "", "Nothing was sent before"),
-        ("async_op=True)))", WAIT, "stood still"),
-        ("self.is_syncing = False", "pass", "3 of 4 stages pass. Stage 4, no_sync: 6 all-reduces"),
-        ("            self.is_syncing = True", "            pass", "It made 0"),
+        ("            self.sync_gradients = True", "            pass", "It made 0"),
     ]
 }

@@ -1,13 +1,9 @@
-"""Lessons 14 to 16: a second right answer to each exercise, and edits of its solution."""
+"""Lessons 14 to 16: an alternative answer to each exercise, and edits of its solution."""
 
 import torch
 import torch.distributed as dist
 
-
-def from_everyone(value):
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, value)
-    return everyones
+from support.exercises import all_gather_object
 
 
 def one_goes_first(load):
@@ -20,7 +16,7 @@ def one_goes_first(load):
 
 def confusion_matrix(predictions, labels, classes):
     matrix = torch.zeros(classes, classes)
-    for pairs in from_everyone(list(zip(labels.tolist(), predictions.tolist()))):
+    for pairs in all_gather_object(list(zip(labels.tolist(), predictions.tolist()))):
         for label, prediction in pairs:
             matrix[label, prediction] += 1
     return matrix
@@ -33,7 +29,7 @@ def finish_step(model, optimizer, scaler, max_norm):
 
 
 def perplexity(token_losses):
-    return torch.cat(from_everyone(token_losses)).mean().exp()
+    return torch.cat(all_gather_object(token_losses)).mean().exp()
 
 
 steps_until_decayed = 150.0
@@ -57,13 +53,13 @@ MISTAKES = {
     "confusion_matrix": [
         ("dist.all_reduce(counts)", "", "only its own"),
         ("labels * classes + predictions", "predictions * classes + labels", "swapped"),
-        (".view(classes, classes)", "", "one long row"),
+        (".view(classes, classes)", "", "a flat vector"),
         ("    dist.all", "    counts.clamp_(max=1)\n    dist.all", "counted once"),
     ],
     "finish_step": [
         ("scaler.unscale_(optimizer)", "", "before unscaling"),
         ("scaler.step(optimizer)", "optimizer.step()", "overflow"),
-        ("scaler.step(optimizer)", "", "did not move"),
+        ("scaler.step(optimizer)", "", "did not change"),
         ("scaler.update()", "", "not updated"),
         ("(), max_norm)", "(), 1.0)", "not clipped"),
     ],

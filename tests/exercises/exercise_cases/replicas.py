@@ -1,4 +1,4 @@
-"""Lessons 03 and 04: a second right answer to each exercise, and edits of its solution."""
+"""Lessons 03 and 04: an alternative answer to each exercise, and edits of its solution."""
 
 import random
 
@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 
 def average_gradients(model):
-    """Into a new tensor of the default dtype, which then takes the gradient's place."""
+    """Builds the mean in a new tensor of the default dtype, and assigns that to `.grad`."""
     size = dist.get_world_size()
     for parameter in filter(lambda p: p.requires_grad, model.parameters()):
-        everyones = [torch.zeros(parameter.shape) for _ in range(size)]
-        dist.all_gather(everyones, parameter.grad)
+        gathered = [torch.zeros(parameter.shape) for _ in range(size)]
+        dist.all_gather(gathered, parameter.grad)
         mean = torch.zeros(parameter.shape)
-        for gradient in everyones:
+        for gradient in gathered:
             mean += gradient / size
         parameter.grad = mean
 
@@ -22,28 +22,29 @@ def average_gradients(model):
 def my_samples(count, epoch):
     order = list(range(count))
     random.Random(epoch).shuffle(order)
-    share = count // dist.get_world_size()
-    yield from order[dist.get_rank() * share :][:share]
+    per_rank = count // dist.get_world_size()
+    yield from order[dist.get_rank() * per_rank :][:per_rank]
 
 
 def batches_for(dataset, global_batch, epochs):
-    """No sampler and no loader, and a list of lists in place of a generator of tensors."""
-    generator, batches = np.random.default_rng(7), []
+    """Uses no sampler or loader, and returns a list of lists instead of yielding tensors."""
+    rng = np.random.default_rng(7)
+    batches = []
     for _ in range(epochs):
-        for step in generator.permutation(len(dataset)).reshape(-1, global_batch):
-            mine = np.split(step, dist.get_world_size())[dist.get_rank()]
-            batches.append([dataset[place] for place in mine])
+        for step in rng.permutation(len(dataset)).reshape(-1, global_batch):
+            indices = np.split(step, dist.get_world_size())[dist.get_rank()]
+            batches.append([dataset[index] for index in indices])
     return batches
 
 
 steps_on_four_ranks = np.ceil(np.ceil(1003 / 4) / 50)
 
 SIZE = "dist.get_world_size()"
-SHARE = f"[dist.get_rank() :: {SIZE}]"
+RANK_SLICE = f"[dist.get_rank() :: {SIZE}]"
 ALSO_RIGHT = {
     "my_samples": [
         (
-            f"return order{SHARE}",
+            f"return order{RANK_SLICE}",
             "return torch.utils.data.DistributedSampler(range(count), seed=epoch)",
         )
     ],
@@ -58,7 +59,7 @@ MISTAKES = {
         ("parameter.grad", "parameter.gradient", "AttributeError"),
         ("parameter.grad", "parameter.data", "You changed the weights"),
         ("model.parameters()", "list(model.parameters())[:4]", "for every parameter?"),
-        ("continue", "pass", "skip it, and go on to the next. Your code raised"),
+        ("continue", "pass", "continue with the next. Your code raised"),
         ("continue", "break", "until a layer is frozen"),
         ("continue", "parameter.grad = parameter * 0", "gave a frozen parameter a gradient"),
     ],
@@ -66,19 +67,19 @@ MISTAKES = {
         ("seed(epoch)", "seed(0)", "Epochs 0 and 1 have the same order"),
         ("seed(epoch)", "seed(epoch % 2)", "Epochs 0 and 2 have the same order"),
         ("seed(epoch)", "seed(epoch + dist.get_rank())", "twice, or never"),
-        (SHARE, "", "not split"),
-        (SIZE, "2", "they got [30, 30, 29]. Does your split follow the world size"),
+        (RANK_SLICE, "", "not split"),
+        (SIZE, "2", "they got [30, 30, 29]. Does your split use the world size"),
         (SIZE, "3", "they got [8, 7]"),
-        ("dist.get_rank()", "0", "have the same share"),
+        ("dist.get_rank()", "0", "have the same samples"),
         ("randperm(count,", "randperm(60,", "not one of the samples, which are 0 to 21"),
-        ("return ", "", "Is `return` missing? Return this rank's sample numbers"),
-        (SHARE, f".chunk({SIZE})", "is not a number"),
+        ("return ", "", "Is `return` missing? Return this rank's sample indices"),
+        (RANK_SLICE, f".chunk({SIZE})", "is not a number"),
     ],
     "batches_for": [
         ("sampler.set_epoch(epoch)", "", "needs set_epoch"),
         ("Sampler(dataset)", "Sampler(dataset, shuffle=False)", "shuffle=False ignores set_epoch"),
-        (f" // {SIZE}", "", "global batch is 36"),
-        (SIZE, "3", "global batch is 6, not 10"),
+        (f" // {SIZE}", "", "global batch size is 36"),
+        (SIZE, "3", "global batch size is 6, not 10"),
         ("sampler=sampler", "shuffle=True", "not split"),
         ("Sampler(dataset)", "Sampler(dataset, seed=dist.get_rank())", "twice, or never"),
         ("DataLoader(dataset", "DataLoader(range(len(dataset))", "not one of the samples"),
@@ -87,7 +88,7 @@ MISTAKES = {
         ("yield from", "yield", "or yield this rank's batches"),
     ],
     "steps_on_four_ranks": [
-        ("= 6", "= 21", "one process's"),
+        ("= 6", "= 21", "for one process"),
         ("= 6", "= 5", "251 samples"),
         ("= 6", "= 24", "each step together"),
     ],
