@@ -1,4 +1,4 @@
-# What questionnaire.ipynb asks. Each question has one answer that is marked right.
+# The questions for questionnaire.ipynb. Each has exactly one answer that is marked as right.
 
 - question: You launch a script on 2 nodes with 4 processes each. What are the world size, and the local rank of rank 5?
   answers:
@@ -8,15 +8,15 @@
       why: The local rank starts again from 0 on each node.
     - text: 8 and 1
       right: true
-      why: Eight processes in all. Rank 5 is the second process on the second node.
+      why: There are eight processes in total. Rank 5 is the second process on the second node.
 
 - question: What does DDP do for you?
   answers:
-    - text: It gives all ranks the same start, and averages their gradients
+    - text: It gives all ranks the same initial weights, and averages their gradients
       right: true
-      why: "Splitting the data stays your job: lesson 03."
+      why: "Splitting the data is still your job. See lesson 03."
     - text: It averages the weights after each epoch
-      why: It averages gradients, at every step, so the weights never differ.
+      why: It averages the gradients at every step, so the weights never differ.
     - text: It splits each batch among the GPUs
       why: DDP never touches the data. That is the sampler's job.
 
@@ -26,17 +26,17 @@
       why: The default is a sum. DDP divides separately.
     - text: 3 and 3
       right: true
-      why: "It sums, and every rank gets the result: lesson 02."
+      why: "It computes the sum, and every rank gets the result. See lesson 02."
     - text: 3 and 2
-      why: That would be reduce. All-reduce gives everyone the result.
+      why: That is what reduce does. All-reduce gives the result to every rank.
 
-- question: You move from 1 GPU to 4, and change no flag. What changes for the optimizer?
+- question: You move from 1 GPU to 4, without changing any flag. What changes for the optimizer?
   answers:
     - text: Nothing
       why: Each rank takes a full batch, so the global batch grows.
-    - text: The batch is 4 times larger, and an epoch has a quarter of the steps
+    - text: The global batch is 4 times larger, and an epoch has a quarter of the steps
       right: true
-      why: "The batch size is per rank: lesson 04."
+      why: "The batch size is per rank. See lesson 04."
     - text: The gradients are 4 times larger
       why: They are averaged, not summed.
 
@@ -44,11 +44,11 @@
   answers:
     - text: Every epoch has the same order, and nothing warns you
       right: true
-      why: "The shuffle depends only on the seed and the epoch: lesson 04."
+      why: "The shuffle depends only on the seed and the epoch. See lesson 04."
     - text: The job hangs
       why: The ranks still take equal numbers of steps.
     - text: All ranks get the same samples
-      why: The split still works. It is the epochs that are alike.
+      why: The data is still split, but it is split in the same way in every epoch.
 
 - question: Only rank 0 calls all_reduce. What do you see?
   answers:
@@ -56,86 +56,86 @@
       why: It waits for the others' values.
     - text: A hang, or an error about a lost peer
       right: true
-      why: "A collective waits for every rank: lessons 02 and 12."
-    - text: PyTorch refuses the call, because the others did not make it
-      why: Nobody knows that the others will never come.
+      why: "A collective waits for every rank. See lessons 02 and 12."
+    - text: PyTorch rejects the call, because the others did not make it
+      why: Rank 0 cannot know that the others will never make the call.
 
 - question: With DDP on several nodes, which process should save the checkpoint?
   answers:
     - text: All of them, to be safe
-      why: The replicas are equal, and writers would collide.
+      why: The replicas are identical, and several writers could corrupt the file.
     - text: The one with local rank 0
       why: Every node has one of those, and they would all write the same file.
     - text: The one with rank 0
       right: true
-      why: "One writer in the whole job: lesson 05."
+      why: "The whole job needs only one writer. See lesson 05."
 
-- question: You resume from saved weights and the epoch number. Is the run the same as an unbroken one?
+- question: You resume from saved weights and the epoch number. Is the run the same as an uninterrupted one?
   answers:
-    - text: "No: the optimizer, scheduler, random state and place in the epoch are lost"
+    - text: "No: the optimizer, scheduler and RNG states and the position in the epoch are lost"
       right: true
-      why: "And the loss curve will hardly show it: lesson 06."
+      why: "The loss curve will hardly show the difference. See lesson 06."
     - text: Yes, the weights are all that matters
       why: Momentum alone changes the very next step.
     - text: Yes, if the seed is the same
-      why: The seed restarts the random numbers. It does not continue them.
+      why: A seed restarts the RNG from the beginning, instead of continuing where it stopped.
 
-- question: Two ranks stream three equal shards, dealt out whole. What goes wrong?
+- question: Two ranks stream three shards of equal size, and each shard goes to one rank. What goes wrong?
   answers:
     - text: The third shard is read twice
-      why: It is read once, by one rank. That is the trouble.
+      why: It is read once, so one rank has twice as much data as the other.
     - text: One rank takes more steps, and waits for an all-reduce that never comes
       right: true
-      why: "Every rank must take the same number of steps: lesson 07."
+      why: "Every rank must take the same number of steps. See lesson 07."
     - text: "Nothing: one rank finishes early"
-      why: The other cannot step without it.
+      why: The other rank cannot finish its next all-reduce alone.
 
-- question: Rank 0's all-reduces are long and rank 1's are short. Which rank is the slow one?
+- question: In a profile, rank 0's all-reduces are long and rank 1's are short. Which rank is the slow one?
   answers:
     - text: Rank 0
-      why: Its time goes in waiting for the other.
+      why: Rank 0 spends that time waiting for rank 1.
     - text: "Neither: the network is slow"
-      why: A slow network would lengthen both.
+      why: A slow network would make the all-reduces long on both ranks.
     - text: Rank 1
       right: true
-      why: "Rank 0 arrives first, and waits inside the all-reduce: lesson 11."
+      why: "Rank 0 arrives first, and waits inside the all-reduce for the straggler. See lesson 11."
 
 - question: A model runs out of memory on one GPU, with a batch of one. Will DDP on eight help?
   answers:
     - text: "No: every rank holds the whole model"
       right: true
-      why: "You need to shard it: lesson 13."
+      why: "You need to shard the model. See lesson 13."
     - text: "Yes: each GPU holds an eighth"
-      why: That is FSDP. DDP copies the model.
+      why: That is what FSDP does. DDP replicates the model.
     - text: Yes, with no_sync
-      why: That saves messages, not memory.
+      why: That saves communication, not memory.
 
 - question: Each rank gives its own validation loss to ReduceLROnPlateau. What can happen?
   answers:
-    - text: "Nothing: DDP keeps the ranks equal"
-      why: It averages gradients. It never looks at learning rates, or at weights.
-    - text: The ranks get different rates, and their weights part with no error
+    - text: "Nothing: DDP keeps the replicas in sync"
+      why: DDP only averages gradients. It never compares learning rates or weights.
+    - text: The ranks get different learning rates, and the replicas diverge with no error
       right: true
-      why: "Reduce a number before you act on it: lesson 14."
+      why: "All-reduce a value before you act on it. See lesson 14."
     - text: The job hangs
-      why: All ranks still make the same calls, which is why nobody notices.
+      why: All ranks still call the same collectives, which is why the bug goes unnoticed.
 
-- question: Two ranks have 100 and 900 tokens, and each calls backward on its mean loss. Is that one process's gradient?
+- question: Two ranks have 100 and 900 tokens, and each calls backward on its mean loss. Is the gradient the same as in one process?
   answers:
     - text: Yes, because DDP averages
       why: It averages over ranks, and not over tokens.
-    - text: No, it is twice too large
-      why: The size is about right. It is the direction that differs.
-    - text: "No: each of the 100 has nine times the say of the others"
+    - text: No, it is twice as large
+      why: Its norm is about right, but its direction differs.
+    - text: "No: each of the 100 tokens counts nine times as much as each of the 900"
       right: true
-      why: "Divide the sum by all ranks' tokens, and multiply by the world size: lesson 15."
+      why: "Divide the summed loss by the global token count, and multiply by the world size. See lesson 15."
 
-- question: A script uses Accelerate, Lightning or the Hugging Face Trainer, with a batch size of 32, on 8 GPUs. What is the global batch?
+- question: A script uses Accelerate, Lightning or the Hugging Face Trainer, with a batch size of 32, on 8 GPUs. What is the global batch size?
   answers:
     - text: "256"
       right: true
-      why: "Underneath, each is DDP with a loader on every rank: lesson 16."
+      why: "Underneath, each uses DDP with a loader on every rank. See lesson 16."
     - text: "32"
-      why: That is so under nn.DataParallel, but by default in none of these.
+      why: That is true of nn.DataParallel, but it is not the default in any of these.
     - text: It differs among the three
       why: They differ on the scheduler and on padding, but agree on this.
