@@ -15,8 +15,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from ddp_tutorial.course.exercises import check, grading
-from ddp_tutorial.course.exercises.grading import GRADERS
+from ddp_tutorial.course.exercises import check, grading, load_graders
 from ddp_tutorial.course.lessons import lessons_in, read_cells
 from support import ROOT
 
@@ -68,7 +67,7 @@ def each_edit(edits):
 
 
 def test_every_exercise_has_a_grader_and_test_cases():
-    assert set(STUBS) - TESTED_ELSEWHERE == set(MISTAKES) == set(GRADERS) - TESTED_ELSEWHERE
+    assert set(STUBS) - TESTED_ELSEWHERE == set(MISTAKES) == set(load_graders()) - TESTED_ELSEWHERE
     for name, mistakes in MISTAKES.items():
         assert len({feedback for _, _, feedback in mistakes}) >= 2, name
 

@@ -1,41 +1,29 @@
 """Self-checking exercises. Each module holds the graders for one part of the course."""
 
+import importlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddp_tutorial.course.exercises import (
-    capstone,
-    clusters,
-    core,
-    job_file,
-    mastery,
-    nodes,
-    own_ddp,
-    own_work,
-    real_jobs,
-    replicas,
-    ring,
-)
 from ddp_tutorial.course.exercises.grading import GRADERS, NotYet, Wrong
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.launching.reports import HangError, RankError
 
 __all__ = ["check"]
-# Importing a module registers its graders.
 GRADER_MODULES = (
-    core,
-    ring,
-    replicas,
-    nodes,
-    real_jobs,
-    clusters,
-    job_file,
-    mastery,
-    own_ddp,
-    own_work,
-    capstone,
+    "core",
+    "ring",
+    "replicas",
+    "nodes",
+    "real_jobs",
+    "clusters",
+    "job_file",
+    "mastery",
+    "own_ddp",
+    "own_work",
+    "capstone",
 )
 STATUS_LABELS = {"passed": "✓ Passed.", "not yet": "○ Not yet.", "wrong": "✗ Not quite."}
 FILL_IT_IN = "Fill in the cell above, run it, and run this one again."
@@ -54,14 +42,25 @@ class Verdict:
         return f"{STATUS_LABELS[self.status]} {self.message}"
 
 
+def load_graders() -> dict[str, Callable[[Any], str]]:
+    """Import the modules that register the graders.
+
+    Every rank that a grader starts imports this package too, but needs at most one of them.
+    """
+    for module in GRADER_MODULES:
+        importlib.import_module(f"{__name__}.{module}")
+    return GRADERS
+
+
 def check(exercise: str, answer: Any) -> Verdict:
     """Grade an answer on real ranks. An answer that raises or hangs does not stop the notebook."""
-    if exercise not in GRADERS:
-        raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(GRADERS)}.")
+    graders = load_graders()
+    if exercise not in graders:
+        raise UsageError(f"There is no exercise {exercise!r}. Use one of {', '.join(graders)}.")
     if answer is None:
         return Verdict("not yet", FILL_IT_IN)
     try:
-        return Verdict("passed", GRADERS[exercise](answer))
+        return Verdict("passed", graders[exercise](answer))
     except NotYet as unfinished:
         return Verdict("not yet", str(unfinished))
     except (Wrong, UsageError) as wrong:

@@ -54,7 +54,7 @@ MISTAKES = {
         ("return received", "return chunk.copy_(received)", "You overwrote `chunk`"),
         ("dist.recv", "dist.irecv", "wait() for every transfer"),
         ("empty_like(chunk)", "empty(3)", "same shape and dtype"),
-        ("empty_like(chunk)", "empty(chunk.shape, dtype=torch.float64)", "came offset as"),
+        ("empty_like(chunk)", "empty(chunk.shape, dtype=torch.float64)", "came back as"),
         (
             "torch.empty_like(chunk)",
             "vars(pass_along).setdefault(chunk.shape, torch.empty_like(chunk))",
