@@ -1,3 +1,5 @@
+"""`launch`, `fit` and the numbered scripts on a GPU. CI runs the `warm` tests on the stand-in."""
+
 import os
 import shutil
 import sys
@@ -39,7 +41,7 @@ def test_ranks_use_cuda_after_the_kernel_has_and_return_cpu_tensors():
 
 @pytest.mark.warm
 @pytest.mark.gpu(1)
-def test_an_error_leaves_room_for_another_nccl_group():
+def test_a_new_nccl_group_can_start_after_an_error():
     def join_twice():
         with pytest.raises(ZeroDivisionError), process_group(device="cuda"):
             print(1 / 0)
@@ -77,7 +79,7 @@ def test_script_04_trains_over_nccl(ranks):
 
 
 def fit_on_gpus(epochs, **options):
-    if "STAND_IN_GPUS" in os.environ:  # Ranks meet by the clock, and its steps are far slower.
+    if "STAND_IN_GPUS" in os.environ:  # The interval is in seconds, and stand-in steps are slow.
         metrics.SECONDS_BETWEEN_SYNCS *= 100
     with process_group(device="cuda") as world:
         torch.manual_seed(0)
@@ -90,26 +92,39 @@ def fit_on_gpus(epochs, **options):
                 model, load_images(), optimizer, epochs=epochs, global_batch_size=16, **options
             )
         torch.cuda.set_sync_debug_mode("default")
-        waits = sum("synchroniz" in str(warning.message) for warning in caught)
-        return model.state_dict(), evaluate(model, load_images(split="test")), waits / len(log)
+        syncs = sum("synchroniz" in str(warning.message) for warning in caught)
+        return model.state_dict(), evaluate(model, load_images(split="test")), syncs / len(log)
 
 
-@pytest.mark.warm
-@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.gpu(n)) for n in (1, 2)])
-@pytest.mark.parametrize("precision, workers", [("fp32", 0), ("bf16", 2), ("fp16", 0)])
-def test_fit_learns_rarely_waits_for_the_gpu_and_resumes(ranks, precision, workers):
+@pytest.mark.parametrize(
+    "ranks, precision, workers",
+    [
+        pytest.param(1, "fp32", 0, marks=pytest.mark.gpu(1)),
+        pytest.param(1, "bf16", 2, marks=[pytest.mark.gpu(1), pytest.mark.warm]),
+        pytest.param(1, "fp16", 0, marks=pytest.mark.gpu(1)),
+        pytest.param(2, "fp32", 0, marks=pytest.mark.gpu(2)),
+        pytest.param(2, "bf16", 2, marks=pytest.mark.gpu(2)),
+        pytest.param(2, "fp16", 0, marks=[pytest.mark.gpu(2), pytest.mark.warm]),
+    ],
+)
+def test_fit_learns_rarely_synchronizes_and_resumes(ranks, precision, workers):
     options = {"precision": precision, "num_workers": workers, "clip_norm": 1.0}
-    weights, score, waits_a_step = launch(lambda: fit_on_gpus(4, **options), nprocs=ranks)[0]
-    assert score.accuracy > 0.7 and 0 < waits_a_step < 0.5
-    launch(lambda: fit_on_gpus(2, out="out", **options), nprocs=ranks)
-    resumed, _, _ = launch(lambda: fit_on_gpus(4, out="out", **options), nprocs=ranks)[0]
+    epochs = 2 if "STAND_IN_GPUS" in os.environ else 4  # The stand-in is slow.
+
+    def train(epochs, out=None):
+        return launch(lambda: fit_on_gpus(epochs, out=out, **options), nprocs=ranks)[0]
+
+    weights, result, syncs_per_step = train(epochs)
+    assert result.accuracy > 0.7 and 0 < syncs_per_step < 0.5
+    train(epochs // 2, out="out")
+    resumed, _, _ = train(epochs, out="out")
     torch.testing.assert_close(resumed, weights, atol=1e-4, rtol=0)
 
 
 @pytest.mark.warm
 @pytest.mark.gpu(1)
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("fp16", 1e-2)])
-def test_padded_batches_train_on_the_gpu_as_on_the_cpu_without_waiting(precision, tolerance):
+def test_padded_batches_train_on_the_gpu_as_on_the_cpu_with_few_syncs(precision, tolerance):
     def collate(texts):
         tokens = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)
         return {"tokens": tokens, "labels": tokens.where(tokens > 0, -100)}
@@ -124,8 +139,8 @@ def test_padded_batches_train_on_the_gpu_as_on_the_cpu_without_waiting(precision
             optimizer = torch.optim.SGD([*model.parameters(), scale], 0.01, 0.9, fused=True)
 
             def batch_loss(model, batch):
-                outputs, labels = (model(batch["tokens"]) * scale).mT, batch["labels"]
-                total = torch.nn.functional.cross_entropy(outputs, labels, reduction="sum")
+                logits, labels = (model(batch["tokens"]) * scale).mT, batch["labels"]
+                total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
                 return total, (labels != -100).sum()
 
             options = {"collate_fn": collate, "batch_loss": batch_loss}
@@ -168,8 +183,8 @@ def test_a_resnet_50_learns_in_low_precision(precision, dtype):
 
 
 @pytest.mark.gpu(1)
-def test_fit_on_two_nccl_ranks_outlives_a_kill_exactly():
-    # process_group would see that the ranks share a GPU, if they had one host name.
+def test_fit_on_two_nccl_ranks_resumes_exactly_after_a_kill():
+    # Give each rank its own hostname, or process_group would notice that they share a GPU.
     own_host = "import os, runpy, socket; socket.gethostname = lambda: os.environ['NCCL_HOSTID']"
     script = f"runpy.run_path({str(SCRIPTS / '06_fault_tolerance.py')!r}, run_name='__main__')"
     hook = AFTER_STEP.format(statement=kill_rank_1_once(after=25))
@@ -177,6 +192,8 @@ def test_fit_on_two_nccl_ranks_outlives_a_kill_exactly():
     options = "train.py", 3, "--save_every_steps", 7, "--device", "cuda", "--out"
     output = run(*sharing_the_gpu(two_restarting_nodes(*options, "out")), timeout=200)
     assert "after step 21" in output and output.count("Backend: nccl") == 4
-    run(*sharing_the_gpu(two_nodes(*options, "calm")), timeout=120)
-    ours, calm = (load(f"{name}/snapshot.pt")["model"] for name in ("out", "calm"))
-    torch.testing.assert_close(ours, calm, atol=0, rtol=0)
+    run(*sharing_the_gpu(two_nodes(*options, "uninterrupted")), timeout=120)
+    resumed, uninterrupted = (
+        load(f"{name}/snapshot.pt")["model"] for name in ("out", "uninterrupted")
+    )
+    torch.testing.assert_close(resumed, uninterrupted, atol=0, rtol=0)

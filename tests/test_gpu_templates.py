@@ -35,8 +35,8 @@ torch.use_deterministic_algorithms(True)
 SHORT = ("--epochs", 3, "--workers", 1)
 
 
-def awkward(name, after_step=""):
-    path = "troubled.py" if after_step else None
+def deterministic_variant(name, after_step=""):
+    path = "interrupted.py" if after_step else None
     return edited(name, AWKWARD_MODEL, AWKWARD_DATA + DETERMINISTIC, after_step, path)
 
 
@@ -59,7 +59,7 @@ def test_two_nccl_ranks_match_one():
 
 
 @pytest.mark.gpu(1)
-def test_more_ranks_than_gpus_take_the_cpu(monkeypatch):
+def test_more_ranks_than_gpus_fall_back_to_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert torchrun(2, TEMPLATES / "train_ddp.py", "--epochs", 1).count("cpu, gloo") == 2
 
@@ -78,24 +78,30 @@ def test_a_failing_nccl_rank_ends_both_nodes():
 @pytest.mark.gpu(1)
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_two_nccl_ranks_stop_and_resume_exactly(name):
-    trouble = f"if (step, rank) == (21, 1): os.kill(os.getpid(), {signal.SIGUSR1:d})"
-    stopping = two_nodes(awkward(name, trouble), *SHORT, "--out", "out")
+    send_signal = f"if (step, rank) == (21, 1): os.kill(os.getpid(), {signal.SIGUSR1:d})"
+    stopping = two_nodes(deterministic_variant(name, send_signal), *SHORT, "--out", "out")
     assert "Stopped by a signal" in run(*sharing_the_gpu(stopping), fails=True, timeout=120)
-    for out in ("calm", "out"):
-        output = run(*sharing_the_gpu(two_nodes(awkward(name), *SHORT, "--out", out)), timeout=120)
+    for out in ("uninterrupted", "out"):
+        output = run(
+            *sharing_the_gpu(two_nodes(deterministic_variant(name), *SHORT, "--out", out)),
+            timeout=120,
+        )
     assert "at epoch 1, step 5" in output and output.count("cuda:0, nccl") == 2
-    assert_same_model("out", "calm")
+    assert_same_model("out", "uninterrupted")
 
 
 @pytest.mark.gpu(1)
-def test_two_nccl_ranks_outlive_a_kill_exactly():
+def test_two_nccl_ranks_resume_exactly_after_a_kill():
     name = "train_resumable.py"
-    script = awkward(name, kill_rank_1_once(after=25))
+    script = deterministic_variant(name, kill_rank_1_once(after=25))
     agents = two_restarting_nodes(script, *SHORT, "--save-every", 7, "--out", "out")
     output = run(*sharing_the_gpu(agents), timeout=200)
     assert re.findall("Resuming .* at (.*),", output) == ["epoch 1, step 7"]
-    run(*sharing_the_gpu(two_nodes(awkward(name), *SHORT, "--out", "calm")), timeout=120)
-    assert_same_model("out", "calm")
+    run(
+        *sharing_the_gpu(two_nodes(deterministic_variant(name), *SHORT, "--out", "uninterrupted")),
+        timeout=120,
+    )
+    assert_same_model("out", "uninterrupted")
 
 
 @pytest.mark.gpu(1)
@@ -124,7 +130,7 @@ one_and_two = pytest.mark.parametrize(
     ],
 )
 def test_with_a_gpu_for_each_rank(name, ranks, capsys):
-    on_warm_ranks(awkward(name, ON_A_GPU), "--epochs", 1, "--out", "out", ranks=ranks)
+    on_warm_ranks(deterministic_variant(name, ON_A_GPU), "--epochs", 1, "--out", "out", ranks=ranks)
     assert "/101)" in capsys.readouterr().out
     assert all(tensor.is_cpu for tensor in load("out/model.pt").values())
 
@@ -133,18 +139,30 @@ def test_with_a_gpu_for_each_rank(name, ranks, capsys):
 @one_and_two
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_with_a_gpu_for_each_rank_a_stopped_run_resumes_exactly(name, ranks, capsys):
-    trouble = f"if (step, rank) == (5, {ranks - 1}): os.kill(os.getpid(), {signal.SIGUSR1:d})"
+    send_signal = f"if (step, rank) == (5, {ranks - 1}): os.kill(os.getpid(), {signal.SIGUSR1:d})"
     with pytest.raises(RankError, match="Stopped by a signal"):
-        on_warm_ranks(awkward(name, trouble), "--epochs", 2, "--out", "out", ranks=ranks)
-    for out in ("calm", "out"):
-        on_warm_ranks(awkward(name, ON_A_GPU), "--epochs", 2, "--out", out, ranks=ranks)
+        on_warm_ranks(
+            deterministic_variant(name, send_signal), "--epochs", 2, "--out", "out", ranks=ranks
+        )
+    for out in ("uninterrupted", "out"):
+        on_warm_ranks(
+            deterministic_variant(name, ON_A_GPU), "--epochs", 2, "--out", out, ranks=ranks
+        )
     assert "at epoch 0, step 5" in capsys.readouterr().out
-    assert_same_model("out", "calm")
+    assert_same_model("out", "uninterrupted")
 
 
-@pytest.mark.warm
-@one_and_two
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "precision, ranks",
+    [
+        pytest.param("fp32", 1, marks=pytest.mark.gpu(1)),
+        pytest.param("bf16", 1, marks=[pytest.mark.gpu(1), pytest.mark.warm]),
+        pytest.param("fp16", 1, marks=pytest.mark.gpu(1)),
+        pytest.param("fp32", 2, marks=pytest.mark.gpu(2)),
+        pytest.param("bf16", 2, marks=pytest.mark.gpu(2)),
+        pytest.param("fp16", 2, marks=[pytest.mark.gpu(2), pytest.mark.warm]),
+    ],
+)
 def test_the_language_model_learns_and_resumes_exactly(precision, ranks, capsys):
     text = ROOT / "tests/formats/v1/train_lm/text.txt"
     flags = [*TINY_GPT, "--text", text, "--steps", 12, "--accumulate", 2, "--precision", precision]
@@ -156,7 +174,7 @@ def test_the_language_model_learns_and_resumes_exactly(precision, ranks, capsys)
     with pytest.raises(RankError, match="Stopped by a signal"):
         train("out", f"if step == 5: os.kill(os.getpid(), {signal.SIGUSR1:d})")
     train("out", ON_A_GPU)
-    train("calm", ON_A_GPU)
+    train("uninterrupted", ON_A_GPU)
     output = capsys.readouterr().out
     assert "Resuming" in output and float(re.findall(r"Test loss: (\S+)", output)[-1]) < 5
-    assert_same_model("out", "calm")
+    assert_same_model("out", "uninterrupted")

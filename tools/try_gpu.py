@@ -19,7 +19,7 @@ import torch
 from ddp_tutorial.machine import usable_cores
 
 ROOT = Path(__file__).parents[1]
-FILES = ["tests/test_gpu_templates.py", "tests/test_gpu.py", "tests/test_gpu_refusals.py"]
+FILES = ["tests/test_gpu_templates.py", "tests/test_gpu.py", "tests/test_gpu_errors.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-q", "--tb=short"]
 TEST_TIMEOUT = 600
 MAX_PARALLEL_TESTS = 8

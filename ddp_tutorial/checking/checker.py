@@ -1,4 +1,4 @@
-"""`check_script`: run the script, put the rules to what it did, and report."""
+"""`check_script`: run the script, apply the rules to what was recorded, and build the report."""
 
 import os
 import sys
@@ -9,21 +9,24 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ddp_tutorial.checking import obstacles
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.job import CheckedJob, Ending
-from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS, Cutting, Plan, Scratch
+from ddp_tutorial.checking import failures
+from ddp_tutorial.checking.job import CheckedJob, StopReason
+from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS, Plan, ScratchDir, Truncation
 from ddp_tutorial.checking.report import Report
-from ddp_tutorial.checking.rules import NAMES, judge_all
-from ddp_tutorial.checking.rules.mismatched_collectives import judge_joining
-from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict, counted, short_name
+from ddp_tutorial.checking.rules import RULE_NAMES, check_all
+from ddp_tutorial.checking.rules.mismatched_collectives import check_duplicate_ranks
+from ddp_tutorial.checking.run import Run
+from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict, display_path, pluralize
 from ddp_tutorial.errors import UsageError
 
-MOST_RANKS = 64
-STOPPED_BECAUSE = {
-    Ending.PLENTY: "It was then stopped, for its loop is in a library and could not be cut.",
-    Ending.OUT_OF_TIME: "It was then stopped by --timeout.",
-    Ending.OUT_OF_MEMORY: "It was then stopped, for this machine ran out of memory.",
+MAX_RANKS = 64
+STOP_MESSAGES = {
+    StopReason.STEP_LIMIT: (
+        "The run was then stopped, because its training loop is inside a library and could not be "
+        "shortened."
+    ),
+    StopReason.TIMEOUT: "The run was then stopped by --timeout.",
+    StopReason.OUT_OF_MEMORY: "The run was then stopped, because this machine ran out of memory.",
 }
 
 
@@ -37,23 +40,28 @@ def check_script(
     module: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Report:
-    """Run a DDP script, unchanged, on CPU ranks, and report the faults that raise no error.
+    """Run a DDP script, unchanged, on CPU ranks, and report bugs that raise no error.
 
-    This runs the script's code, and is no sandbox. With `module`, `script` is a module's name.
-    The result is a dict with `findings`, `passed` and `not_checked`. Print it to read it.
+    This executes the script's code and is not a sandbox. With `module=True`, `script` is the name
+    of a module, as for `python -m`. The result is a dict with the keys `findings`, `passed` and
+    `not_checked`. Printing it shows a readable report.
     """
     plan = make_plan(script, args, nodes, nproc_per_node, launcher, module, timeout)
-    with observe(plan) as run:
-        report = report_on(run)
-        crash = obstacles.obstacle_to_finishing(run)
-        may_be_our_doing = crash and crash.is_crash and run.noted("cut") and not run.divergence
-    if not may_be_our_doing:
+    with record_run(plan) as run:
+        report = build_report(run)
+        failure = failures.run_failure(run)
+        truncation_may_be_the_cause = (
+            failure and failure.is_crash and run.noted("truncated") and not run.divergence
+        )
+    if not truncation_may_be_the_cause:
         return report
-    with observe(replace(plan, cutting=Cutting.GENTLY)) as run:
-        return min(report_on(run), report, key=how_little_it_says)
+    # The script may have crashed because its loops were ended early, so let them run longer.
+    with record_run(replace(plan, truncation=Truncation.RELAXED)) as run:
+        return min(build_report(run), report, key=incompleteness)
 
 
-def how_little_it_says(report: Report) -> tuple[bool, int]:
+def incompleteness(report: Report) -> tuple[bool, int]:
+    """A sort key under which the report that checked the most comes first."""
     return report.exit_code == 2, len(report["not_checked"])
 
 
@@ -67,26 +75,28 @@ def make_plan(
     timeout: float,
 ) -> Plan:
     if sys.platform == "win32":
-        raise UsageError("The check needs Linux or macOS. On Windows, run it in WSL.")
+        raise UsageError("The checker needs Linux or macOS. On Windows, run it in WSL.")
     if launcher not in LAUNCHERS:
-        raise UsageError(f"There is no launcher {launcher!r}. Use {', '.join(LAUNCHERS)}.")
+        raise UsageError(f"Unknown launcher {launcher!r}. Use one of {', '.join(LAUNCHERS)}.")
     if isinstance(args, str):
-        raise UsageError(f"args is one string. Give a list of words: {args.split()}.")
-    are_counts = all(isinstance(count, int) and count >= 1 for count in (nodes, nproc_per_node))
-    if not are_counts or not 2 <= nodes * nproc_per_node <= MOST_RANKS:
+        raise UsageError(f"args must be a list of arguments, not one string: {args.split()}.")
+    are_positive_integers = all(
+        isinstance(count, int) and count >= 1 for count in (nodes, nproc_per_node)
+    )
+    if not are_positive_integers or not 2 <= nodes * nproc_per_node <= MAX_RANKS:
         raise UsageError(
-            f"{nodes!r} nodes of {nproc_per_node!r} ranks cannot be compared. "
-            f"Give whole numbers that make 2 to {MOST_RANKS} ranks."
+            f"Cannot check nodes={nodes!r} with nproc_per_node={nproc_per_node!r}. Use positive "
+            f"integers that give 2 to {MAX_RANKS} ranks in total."
         )
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError(f"The timeout is {timeout!r}. Give a number of seconds above 0.")
-    words = tuple(map(str, args))
+    script_args = tuple(map(str, args))
     plan = Plan(
-        Path(script).expanduser().absolute(), words, nodes, nproc_per_node, launcher, timeout
+        Path(script).expanduser().absolute(), script_args, nodes, nproc_per_node, launcher, timeout
     )
     if module:
         file, package = find_module(str(script))
-        return replace(plan, script=file, module=str(script), own_package=package)
+        return replace(plan, script=file, module=str(script), user_package=package)
     if plan.script.suffix == ".ipynb":
         raise UsageError(f"{script} is a notebook. Check the script that you would launch.")
     if not plan.script.is_file():
@@ -95,7 +105,7 @@ def make_plan(
 
 
 def find_module(name: str) -> tuple[Path, Path | None]:
-    """Its file and its outermost package. To import it would be to run the user's code here."""
+    """Return the module's file and its top-level package, without importing the user's code."""
     path, package = [os.getcwd(), *sys.path], None
     for part in [*name.split("."), "__main__"]:
         spec = PathFinder.find_spec(part, path)
@@ -105,57 +115,60 @@ def find_module(name: str) -> tuple[Path, Path | None]:
             return Path(spec.origin or ""), package
         path = list(spec.submodule_search_locations)
         package = package or Path(path[0])
-    raise UsageError(f"There is no module {name} to run. Start where `python -m {name}` works.")
+    raise UsageError(
+        f"There is no module {name}. Run the check from a folder where `python -m {name}` works."
+    )
 
 
 @contextmanager
-def observe(plan: Plan) -> Iterator[Run]:
-    """Run the script once. What it wrote is kept until the block ends."""
+def record_run(plan: Plan) -> Iterator[Run]:
+    """Run the script once. The files that it wrote are available until the `with` block ends."""
     with tempfile.TemporaryDirectory(prefix="ddp-check-", ignore_cleanup_errors=True) as name:
-        scratch = Scratch(Path(name).resolve())
+        scratch = ScratchDir(Path(name).resolve())
         scratch.prepare(plan)
         job = CheckedJob(plan, scratch)
-        ending = job.run()
+        stop_reason = job.run()
         codes = [code for code, _ in job.exits.values()]
-        yield Run(plan, scratch, job.records, ending, codes, list(job.last_lines))
+        yield Run(plan, scratch, job.logs, stop_reason, codes, list(job.output_tail))
 
 
-def report_on(run: Run) -> Report:
+def build_report(run: Run) -> Report:
     plan = run.plan
-    layout = f"{counted(plan.nodes, 'node')} of {counted(plan.nproc_per_node, 'rank')}"
+    layout = f"{pluralize(plan.nodes, 'node')} of {pluralize(plan.nproc_per_node, 'rank')}"
     if plan.launcher == "python":
-        layout = f"1 node of {counted(run.size or plan.size, 'rank')}"
-    subject = f"{plan.module or short_name(str(plan.script))}, as {layout}"
+        layout = f"1 node of {pluralize(run.world_size or plan.world_size, 'rank')}"
+    subject = f"{plan.module or display_path(str(plan.script))}, as {layout}"
 
-    if obstacle := obstacles.obstacle_to_judging(run):
-        unjudged: dict[str, Verdict] = dict.fromkeys(NAMES, NotChecked(obstacle.summary))
-        if hang := judge_joining(run):
-            unjudged["mismatched-collectives"] = hang
-        return Report(subject, unjudged, None if hang else obstacle, describe_course(run))
-    verdicts = judge_all(run)
+    if failure := failures.startup_failure(run):
+        unchecked: dict[str, Verdict] = dict.fromkeys(RULE_NAMES, NotChecked(failure.summary))
+        if hang := check_duplicate_ranks(run):
+            unchecked["mismatched-collectives"] = hang
+        return Report(subject, unchecked, None if hang else failure, summarize_run(run))
+    verdicts = check_all(run)
     hangs = any(
         isinstance(verdicts[name], Finding) for name in ("mismatched-collectives", "uneven-steps")
     )
-    obstacle = obstacles.obstacle_to_finishing(run) or obstacles.obstacle_to_training(run)
-    is_explained = hangs and obstacles.has_only_lost_peers(run)
-    lacks_steps = any(
+    failure = failures.run_failure(run) or failures.no_steps_failure(run)
+    hang_is_explained = hangs and failures.has_only_peer_errors(run)
+    missing_steps_are_explained = any(
         isinstance(verdicts[name], Finding) for name in ("zero-gradient", "replicas-differ")
     )
-    if is_explained or (lacks_steps and not run.steps):
-        obstacle = None
-    return Report(subject, verdicts, obstacle, describe_course(run))
+    if hang_is_explained or (missing_steps_are_explained and not run.steps):
+        failure = None
+    return Report(subject, verdicts, failure, summarize_run(run))
 
 
-def describe_course(run: Run) -> str:
-    parts = [f"{counted(len(run.steps), 'step')} compared."]
-    if run.noted("cut"):
-        parts.append("The script's loops were cut short.")
-    if run.ending in STOPPED_BECAUSE:
-        parts.append(STOPPED_BECAUSE[run.ending])
-    for record in run.records.by_pid.values():
-        if skipped := record.note("skipped a command"):
+def summarize_run(run: Run) -> str:
+    parts = [f"{pluralize(len(run.steps), 'step')} compared."]
+    if run.noted("truncated"):
+        parts.append("The script's loops were shortened.")
+    if run.stop_reason in STOP_MESSAGES:
+        parts.append(STOP_MESSAGES[run.stop_reason])
+    for log in run.logs.by_pid.values():
+        if skipped := log.note("skipped a command"):
             parts.append(
-                f"The command at line {skipped.place.line} changes files, and was skipped."
+                f"The shell command at line {skipped.location.line} was skipped, because it would "
+                "change files."
             )
             break
     return " ".join(parts)

@@ -12,18 +12,24 @@ from ddp_tutorial.files import write_text
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [-- ARGS]"
     parser.epilog = (
-        "It runs the script's code, and is no sandbox. The script's own arguments go after --. "
-        "Exit code: 0 with no fault, 1 with one, 2 if the script could not be checked."
+        "This executes the script's code and is not a sandbox. Put the script's own arguments "
+        "after --. The exit code is 0 if no fault was found, 1 if one was, and 2 if the script "
+        "could not be checked."
     )
     add = parser.add_argument
     add("script", metavar="SCRIPT", help="the training script, as you would launch it")
-    add("-m", "--module", action="store_true", help="SCRIPT is a module's name")
+    add("-m", "--module", action="store_true", help="treat SCRIPT as a module name")
     add("--nodes", "--nnodes", metavar="N", type=int, default=2, help="default: 2")
     add("--nproc-per-node", "--nproc_per_node", metavar="N", type=int, default=2, help="default: 2")
-    launcher_help = "python if it starts its own processes; slurm if srun does. Default: torchrun"
+    launcher_help = (
+        "use python if the script spawns its own processes, or slurm if srun starts them "
+        "(default: torchrun)"
+    )
     add("--launcher", choices=LAUNCHERS, default="torchrun", help=launcher_help)
     add("--json", metavar="FILE", type=Path, help="also write the report to this file")
-    timeout_help = f"judge what has been seen by then. Default: {DEFAULT_TIMEOUT}"
+    timeout_help = (
+        f"stop after this long, and report on what was recorded (default: {DEFAULT_TIMEOUT})"
+    )
     add("--timeout", metavar="SECONDS", type=float, default=DEFAULT_TIMEOUT, help=timeout_help)
 
 
@@ -33,7 +39,9 @@ def run_check(args: argparse.Namespace) -> int:
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         raise UsageError(f"Cannot write {args.json}. Give --json a file in a folder that exists.")
     if args.json and args.json.suffix == ".py":
-        raise UsageError(f"--json would overwrite {args.json}. Give it a file: --json report.json")
+        raise UsageError(
+            f"--json would overwrite {args.json}. Name a report file: --json report.json"
+        )
     report = check_script(
         args.script,
         args.script_args,

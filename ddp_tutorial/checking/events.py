@@ -1,195 +1,199 @@
-"""What a process writes in its journal. The rules see these, and nothing else, of a run."""
+"""The events that a process writes to its event log. They are the input of every rule."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-BY_HAND = -1  # In place of an optimizer's number.
+MANUAL_UPDATE = -1  # `Step.optimizer` when the script updates weights without an optimizer.
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A line of the user's code."""
 
     file: str
     line: int
 
 
-class Visit(NamedTuple):
-    """One run of a loop. The loop over batches is visited once in each epoch."""
+class LoopRun(NamedTuple):
+    """One execution of a loop. For example, the loop over batches runs once per epoch."""
 
-    place: Place
+    location: Location
     number: int
 
 
 @dataclass
-class Joining:
+class ProcessGroupInit:
     """The process called init_process_group."""
 
-    place: Place
+    location: Location
     rank: int
-    size: int
+    world_size: int
     node: int
 
 
 @dataclass
-class Finished:
-    """The script ended in this process. With no `error`, it ended well."""
+class ScriptEnded:
+    """The script ended in this process. `error` is empty if it succeeded."""
 
     time: float
     error: str = ""
     traceback: str = ""
-    in_checker: bool = False  # The error was raised by our own code.
+    in_checker: bool = False  # True if the checker's own code raised the error.
 
 
 @dataclass
-class Standing:
-    """The process has stayed at one instruction for a while."""
+class Stalled:
+    """The process has been at the same instruction for a while."""
 
-    trail: tuple[Place, ...]  # The innermost line first.
+    stack: tuple[Location, ...]  # The innermost frame comes first.
     waits_for_peers: bool
 
 
 @dataclass
 class Note:
-    """Something that changes what the rest means. Each subject is noted once."""
+    """A fact that affects how the rules read other events, such as "sharded". Written once."""
 
     subject: str
-    place: Place
-    steps: int  # How many had been taken.
+    location: Location
+    steps: int  # The number of steps taken so far.
 
 
 @dataclass
 class Collective:
     name: str
-    contents: str  # Such as "3 float32", where all ranks must give the same.
-    trail: tuple[Place, ...]
-    turns: dict[Visit, int]  # Where each loop round it had got to.
+    contents: str  # The size and dtype, such as "3 float32", if all ranks must agree on them.
+    stack: tuple[Location, ...]
+    iterations: dict[LoopRun, int]  # The current iteration of each enclosing loop.
 
 
 @dataclass
-class Totals:
+class ReducedValues:
     """The result of a small all-reduce."""
 
     values: list[float]
 
 
 @dataclass
-class ChoseGpu:
-    place: Place
+class GpuSelected:
+    location: Location
     index: int
-    count: int  # How many there were to choose from.
+    count: int  # The number of GPUs visible to the process.
 
 
 @dataclass
-class UsedGpu:
-    """Training put the model, or a tensor in every step, on a GPU."""
+class GpuUsed:
+    """The rank put its model on a GPU, or put tensors there in step after step."""
 
-    place: Place
-    gpu: str  # Its number on the node, whatever CUDA_VISIBLE_DEVICES calls it.
+    location: Location
+    gpu: str  # The physical index on the node, after applying CUDA_VISIBLE_DEVICES.
     holds_model: bool
 
 
 @dataclass
-class Forward:
-    """A forward pass that a backward pass reached."""
+class ForwardPass:
+    """A forward pass whose output was later used in a backward pass."""
 
-    place: Place
-    rows: list[int]  # A hash of each sample in the input.
-    reading: int | None  # The pass over a loader that it came from.
-    noise: int | None  # A hash of the generators, if it drew from them.
-    batchnorm_rows: int | None  # The smallest batch that a BatchNorm layer saw.
+    location: Location
+    sample_hashes: list[int]  # A hash of each sample in the input.
+    loader_pass: int | None  # The number of the LoaderPass that supplied the batch.
+    rng_hash: int | None  # A hash of the RNG state, if the forward pass consumed it.
+    batchnorm_batch_size: int | None  # The smallest batch that a BatchNorm layer saw.
 
 
-class Draw(NamedTuple):
-    """Random numbers that the loop itself drew."""
+class RandomDraw(NamedTuple):
+    """A random tensor that the training loop created outside the model and the dataset."""
 
-    place: Place
+    location: Location
     rows: int
     hash: int
 
 
 class Loss(NamedTuple):
-    """What `backward` was called on, as a multiple of a mean or a sum over the samples."""
+    """The tensor that `backward` was called on: `scale` times a mean or sum over the samples."""
 
-    place: Place
-    reduction: str  # "mean", "sum", "divided sum" (weighed as a mean), or "" if not known.
-    weight: float
-    scaled_at: tuple[Place, ...] = ()
+    location: Location
+    # One of "mean", "sum", "divided sum" (whose scale is relative to the mean), or "" if unknown.
+    reduction: str
+    scale: float
+    scaled_at: tuple[Location, ...] = ()
 
 
 @dataclass(eq=False)
 class Step:
-    """Each array has a row for each weight: a sketch, which is linear in what it stands for."""
+    """One optimizer step on one rank.
 
-    place: Place
+    Each array has one row per parameter: a random projection (see recording/tensor_summaries.py).
+    """
+
+    location: Location
     optimizer: int
     names: list[str]
     weights: np.ndarray  # Before the step.
     weights_after: np.ndarray | None  # Only for an optimizer's first step.
-    own: np.ndarray | None  # This rank's gradient, before any all-reduce.
-    applied: np.ndarray | None  # What the optimizer was given, before any clipping.
-    reached: list[bool]  # Whether a backward pass has ever come to the weight.
+    local_grads: np.ndarray | None  # This rank's gradient, before any all-reduce.
+    applied_grads: np.ndarray | None  # The gradient given to the optimizer, before clipping.
+    reached_by_backward: list[bool]  # Per parameter: has any backward pass reached it?
     learning_rates: list[float]
-    syncs: int | None  # How often these gradients were all-reduced.
-    has_ddp: bool  # DDP has wrapped some of these weights.
+    all_reduces: int | None  # How often these gradients were all-reduced.
+    has_ddp: bool  # True if DDP wraps any of these parameters.
     losses: list[Loss]
-    forwards: list[Forward]
-    draws: list[Draw]
-    visit: Visit | None  # The innermost loop.
-    collectives: int  # How many came before it.
+    forwards: list[ForwardPass]
+    draws: list[RandomDraw]
+    loop_run: LoopRun | None  # The innermost loop.
+    collectives: int  # The number of collective calls before this step.
     backwards: int
 
 
 @dataclass(eq=False)
-class Reading:
-    """A pass over a DataLoader has begun."""
+class LoaderPass:
+    """The start of one iteration over a DataLoader, such as an epoch or an evaluation."""
 
     number: int
-    place: Place
-    built_at: Place  # The line that made the loader.
-    dataset: int  # Its id, which a forked worker shares.
+    location: Location
+    created_at: Location  # The line that created the loader.
+    dataset: int  # The dataset's id(), which is the same in a forked worker.
     length: int | None  # In batches.
     sampler: str
     batch_size: int | None = None
-    indices: np.ndarray | None = None  # All that the sampler will give, up to a limit.
-    is_whole: bool = False  # The limit was not reached.
+    indices: np.ndarray | None = None  # The sampler's indices for the whole pass, up to a limit.
+    has_all_indices: bool = False  # False if `indices` was cut off at the limit.
     in_order: bool = False
-    fingerprint: int | None = None  # Equal only if equal indices mean equal samples.
+    fingerprint: int | None = None  # Identifies the dataset (see recording/fingerprints.py).
 
 
 @dataclass
-class ReadingEnded:
+class LoaderPassEnded:
     number: int
     batches: int
     forwards: int
     backwards: int
-    was_cut: bool
+    was_truncated: bool
 
 
 @dataclass
-class Augmented:
-    """Fetching a batch drew random numbers."""
+class RandomFetch:
+    """Fetching a batch consumed an RNG, as random augmentation does."""
 
     dataset: int
-    generators: dict[str, int]  # For each that it drew from, a hash of its states.
+    rng_hashes: dict[str, int]  # A hash of the RNG state, for each library whose RNG was used.
 
 
 @dataclass
 class LoopEnded:
-    """A loop in which the model was trained."""
+    """A loop that contained training steps has ended."""
 
-    visit: Visit
-    turns: int
-    length: int | None  # How many turns it would have had uncut.
-    was_cut: bool
+    loop_run: LoopRun
+    iterations: int
+    length: int | None  # The number of iterations it would have had without truncation.
+    was_truncated: bool
     may_end_early: bool
     is_innermost: bool
 
 
 @dataclass
-class Saved:
-    place: Place
+class CheckpointSaved:
+    location: Location
     path: str
-    has_wrapper_keys: bool | None  # None if it holds no weights that we can see.
+    has_wrapper_keys: bool | None  # None if no state dict was found in the saved object.
     after_training_began: bool

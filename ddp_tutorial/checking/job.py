@@ -1,4 +1,4 @@
-"""Starting the script's processes, and watching until they end, hang, or have run long enough."""
+"""Starts the script's processes and supervises them until they exit, hang or reach a limit."""
 
 import json
 import os
@@ -13,155 +13,161 @@ from enum import Enum, auto
 import psutil
 
 from ddp_tutorial.checking.divergence import find_divergence
-from ddp_tutorial.checking.events import Finished, Step
+from ddp_tutorial.checking.event_logs import EventLogs
+from ddp_tutorial.checking.events import ScriptEnded, Step
 from ddp_tutorial.checking.launchers import environment_for, write_scontrol
-from ddp_tutorial.checking.plan import GENTLE_FACTOR, Cutting, Plan, Scratch
-from ddp_tutorial.checking.records import Records
+from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir, Truncation
 from ddp_tutorial.launching.processes import RankProcess, python_module, rank_starter
 from ddp_tutorial.launching.reaper import JOB_ID_VAR
 from ddp_tutorial.launching.supervisor import Supervisor
 
-LOOK_EVERY = 0.1  # Seconds.
-LAST_LINES = 15
-# How long all ranks must wait, with none computing, to count as hung.
-SECONDS_IF_DIVERGED, SECONDS_OTHERWISE = 1, 8
-IDLE_SHARE = 0.1  # Of one core.
-SECONDS_TO_BLAME = 0.5  # For the rank at fault to speak, once a peer has complained.
-# A loop inside a library cannot be cut. It is stopped some time after it has taken this many steps.
-PLENTY_OF_STEPS, SECONDS_AFTER_PLENTY = 250, 15
-LEAST_MEMORY = 200 * 2**20
+POLL_SECONDS = 0.1
+OUTPUT_TAIL_LINES = 15
+# The job counts as hung once all ranks have been blocked and idle for this long.
+HANG_SECONDS_IF_DIVERGED, HANG_SECONDS = 1, 8
+IDLE_CPU_FRACTION = 0.1  # A fraction of one core.
+# After one rank fails, the rank that caused it gets this long to report its own error.
+SECONDS_TO_COLLECT_ERRORS = 0.5
+# A loop inside a library cannot be truncated, so the job is stopped some time after this many
+# steps.
+STEP_LIMIT, SECONDS_AFTER_STEP_LIMIT = 250, 15
+MIN_FREE_MEMORY = 200 * 2**20
 
 
-class Ending(Enum):
+class StopReason(Enum):
     EXITED = auto()
     FAILED = auto()
     HUNG = auto()
-    PLENTY = auto()
-    OUT_OF_TIME = auto()
+    STEP_LIMIT = auto()
+    TIMEOUT = auto()
     OUT_OF_MEMORY = auto()
 
 
 class CheckedJob(Supervisor[RankProcess]):
-    def __init__(self, plan: Plan, scratch: Scratch) -> None:
+    def __init__(self, plan: Plan, scratch: ScratchDir) -> None:
         super().__init__()
         self.plan, self.scratch = plan, scratch
-        self.records = Records(scratch.journals)
-        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
-        self.family: dict[int, psutil.Process] = {}
-        self.still_since: tuple[float, float, int] | None = None
-        self.plenty_since: float | None = None
+        self.logs = EventLogs(scratch.event_logs)
+        self.output_tail: deque[str] = deque(maxlen=OUTPUT_TAIL_LINES)
+        self.process_tree: dict[int, psutil.Process] = {}
+        self.idle_since: tuple[float, float, int] | None = None
+        self.step_limit_reached_at: float | None = None
 
     def on_line(self, number: int, line: str) -> None:
         if line.strip():
-            self.last_lines.append(line[:300].replace(str(self.scratch.shadow), ""))
+            self.output_tail.append(line[:300].replace(str(self.scratch.overlay), ""))
 
-    def run(self) -> Ending:
+    def run(self) -> StopReason:
         token = uuid.uuid4().hex
-        sweeper = subprocess.Popen(
+        reaper = subprocess.Popen(
             python_module("ddp_tutorial.launching.reaper", token),
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
         try:
             self.start(token)
-            ending = self.await_ending()
-            self.records.catch_up()  # Before the killing, which would make the others complain.
-            return ending
+            stop_reason = self.wait_until_done()
+            # Read the logs before killing any rank, which would make its peers report errors.
+            self.logs.read_new_events()
+            return stop_reason
         finally:
-            self.end_family()
+            self.kill_process_tree()
             self.close()
-            sweeper.communicate()
+            reaper.communicate()
 
     def start(self, token: str) -> None:
         if self.plan.launcher == "slurm":
             write_scontrol(self.plan, self.scratch)
         start_process = rank_starter()
         path = [entry for entry in map(str, sys.path) if os.path.isabs(entry)]
-        for number in range(self.plan.processes):
+        for number in range(self.plan.process_count):
             environment = environment_for(self.plan, self.scratch, number) | {JOB_ID_VAR: token}
             settings = {"environment": environment, "folder": os.getcwd(), "path": path}
             (self.scratch.root / f"{number}.settings").write_text(json.dumps(settings))
             process = start_process(
-                self.scratch.root, number, "ddp_tutorial.checking.watching.rank"
+                self.scratch.root, number, "ddp_tutorial.checking.recording.rank"
             )
             self.watch(process, process.output)
 
-    def await_ending(self) -> Ending:
+    def wait_until_done(self) -> StopReason:
         deadline = time.monotonic() + self.plan.timeout
-        while not self.wait_until(lambda: not self.running(), LOOK_EVERY):
-            self.records.catch_up()
+        while not self.wait_until(lambda: not self.running(), POLL_SECONDS):
+            self.logs.read_new_events()
             if self.has_failure():
-                self.wait_until(lambda: not self.running(), SECONDS_TO_BLAME)
-                return Ending.FAILED
+                self.wait_until(lambda: not self.running(), SECONDS_TO_COLLECT_ERRORS)
+                return StopReason.FAILED
             if self.is_hung():
-                return Ending.HUNG
-            if self.has_plenty():
-                return Ending.PLENTY
+                return StopReason.HUNG
+            if self.is_past_step_limit():
+                return StopReason.STEP_LIMIT
             if time.monotonic() > deadline:
-                return Ending.OUT_OF_TIME
-            if psutil.virtual_memory().available < LEAST_MEMORY:
-                return Ending.OUT_OF_MEMORY
+                return StopReason.TIMEOUT
+            if psutil.virtual_memory().available < MIN_FREE_MEMORY:
+                return StopReason.OUT_OF_MEMORY
         self.wait_until(lambda: not self.open_outputs, 0.5)
-        self.records.catch_up()
-        return Ending.FAILED if self.has_failure() else Ending.EXITED
+        self.logs.read_new_events()
+        return StopReason.FAILED if self.has_failure() else StopReason.EXITED
 
     def has_failure(self) -> bool:
-        """A script that starts its own ranks may not look at how they ended."""
-        endings = [rank.last(Finished) for rank in self.records.joined()]
-        has_error = any(ending and ending.error for ending in endings)
+        """Check the logs too, because a script that spawns its ranks may ignore their errors."""
+        ends = [rank.last_event(ScriptEnded) for rank in self.logs.initialized()]
+        has_error = any(end and end.error for end in ends)
         return has_error or any(code for code, _ in self.exits.values())
 
-    def has_plenty(self) -> bool:
-        ranks = self.records.ranks()
-        has_steps = ranks and all(len(rank.all(Step)) >= PLENTY_OF_STEPS for rank in ranks)
-        if not has_steps or self.plan.cutting is Cutting.NEVER:
+    def is_past_step_limit(self) -> bool:
+        ranks = self.logs.ranks()
+        has_steps = ranks and all(len(rank.events_of(Step)) >= STEP_LIMIT for rank in ranks)
+        if not has_steps or self.plan.truncation is Truncation.NONE:
             return False
-        self.plenty_since = self.plenty_since or time.monotonic()
-        # A gentle run's own loops are cut later, and must not be taken for a library's.
-        factor = GENTLE_FACTOR if self.plan.cutting is Cutting.GENTLY else 1
-        return time.monotonic() - self.plenty_since > SECONDS_AFTER_PLENTY * factor
+        self.step_limit_reached_at = self.step_limit_reached_at or time.monotonic()
+        # A relaxed run truncates its loops later, so it needs more time to finish.
+        factor = RELAXED_FACTOR if self.plan.truncation is Truncation.RELAXED else 1
+        return time.monotonic() - self.step_limit_reached_at > SECONDS_AFTER_STEP_LIMIT * factor
 
     def is_hung(self) -> bool:
-        unfinished = [rank for rank in self.records.joined() if not rank.last(Finished)]
-        if not unfinished or not all(rank.is_waiting or is_gone(rank.pid) for rank in unfinished):
-            self.still_since = None
+        unfinished = [rank for rank in self.logs.initialized() if not rank.last_event(ScriptEnded)]
+        if not unfinished or not all(
+            rank.is_waiting or has_exited(rank.pid) for rank in unfinished
+        ):
+            self.idle_since = None
             return False
-        now, used, events = (
-            time.monotonic(),
-            self.cpu_seconds(),
-            sum(r.position for r in unfinished),
-        )
-        then, used_then, events_then = self.still_since or (now, used, -1)
-        if events != events_then or used - used_then > IDLE_SHARE * max(1, now - then):
-            self.still_since = now, used, events
+        now = time.monotonic()
+        cpu_time = self.cpu_seconds()
+        log_size = sum(rank.position for rank in unfinished)
+        idle_start, cpu_time_before, log_size_before = self.idle_since or (now, cpu_time, -1)
+        is_computing = cpu_time - cpu_time_before > IDLE_CPU_FRACTION * max(1, now - idle_start)
+        if log_size != log_size_before or is_computing:
+            self.idle_since = now, cpu_time, log_size
             return False
-        has_diverged = find_divergence(self.records.ranks())
-        return now - then > (SECONDS_IF_DIVERGED if has_diverged else SECONDS_OTHERWISE)
+        has_diverged = find_divergence(self.logs.ranks())
+        return now - idle_start > (HANG_SECONDS_IF_DIVERGED if has_diverged else HANG_SECONDS)
 
-    def find_family(self) -> None:
+    def update_process_tree(self) -> None:
         for number in self.running():
             with suppress(psutil.Error):
                 parent = psutil.Process(self.processes[number].pid)
-                self.family |= {each.pid: each for each in (parent, *parent.children(True))}
+                self.process_tree |= {
+                    process.pid: process for process in (parent, *parent.children(True))
+                }
 
     def cpu_seconds(self) -> float:
-        if self.still_since is None:
-            self.find_family()
+        if self.idle_since is None:
+            self.update_process_tree()
         total = 0.0
-        for process in self.family.values():
+        for process in self.process_tree.values():
             with suppress(psutil.Error):
                 total += sum(process.cpu_times()[:2])
         return total
 
-    def end_family(self) -> None:
-        """A fork that has left its process group would escape the others that tidy up."""
-        self.find_family()
-        for process in self.family.values():
+    def kill_process_tree(self) -> None:
+        """Kill all descendants, including any that have left their Unix process group."""
+        self.update_process_tree()
+        for process in self.process_tree.values():
             with suppress(psutil.Error):
                 process.kill()
 
 
-def is_gone(pid: int) -> bool:
+def has_exited(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error:

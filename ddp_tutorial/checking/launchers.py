@@ -1,16 +1,16 @@
-"""What each launcher would give a process: its variables and its arguments."""
+"""The environment variables and arguments that each launcher would give a process."""
 
 import os
 import re
 from pathlib import Path
 
-from ddp_tutorial.checking.plan import SCRATCH_VARIABLE, Plan, Scratch
+from ddp_tutorial.checking.plan import SCRATCH_VARIABLE, Plan, ScratchDir
 from ddp_tutorial.machine import PASSIVE_OPENMP, usable_cores
 
 NODE_VARIABLE = "DDP_TUTORIAL_CHECK_NODE"
-SITE = Path(__file__).parent / "watching" / "site"
-PORT = 29500  # Nothing listens there: the ranks meet through a file.
-INHERITED_JOB = re.compile(
+SITECUSTOMIZE_FOLDER = Path(__file__).parent / "recording" / "site"
+PORT = 29500  # Nothing listens on this port, because the ranks rendezvous through a file.
+INHERITED_JOB_VARIABLES = re.compile(
     r"(PET|TORCHELASTIC|MASTER|SLURM|OMPI|PMI)_.*|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)"
     r"|CUDA_VISIBLE_DEVICES"
 )
@@ -25,8 +25,8 @@ TRACKERS_OFF = {
 }
 
 
-def address_of(node: int) -> str:
-    """It serves as the node's name too, so whatever a script looks up leads to loopback."""
+def node_address(node: int) -> str:
+    """A loopback address that is also the node's hostname, so every lookup leads to loopback."""
     return f"127.0.0.{node + 1}"
 
 
@@ -36,7 +36,7 @@ def hugging_face_home() -> Path:
 
 
 def download_caches() -> list[str]:
-    """Compiled code reads and fills these, so they cannot have a shadow."""
+    """The caches that compiled code reads and writes, which must therefore bypass the overlay."""
     folders = [hugging_face_home() / name for name in ("hub", "datasets", "xet")]
     return [str(folder.resolve()) for folder in folders if folder.is_dir()]
 
@@ -45,13 +45,13 @@ def torchrun_variables(plan: Plan, rank: int) -> dict[str, object]:
     node, local_rank = divmod(rank, plan.nproc_per_node)
     return {
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), plan.size),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), plan.world_size),
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": plan.nproc_per_node,
         "GROUP_RANK": node,
         "GROUP_WORLD_SIZE": plan.nodes,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": address_of(0),
+        "MASTER_ADDR": node_address(0),
         "MASTER_PORT": PORT,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
@@ -60,19 +60,19 @@ def torchrun_variables(plan: Plan, rank: int) -> dict[str, object]:
 
 
 def slurm_variables(plan: Plan, rank: int) -> dict[str, object]:
-    """Those of srun, with a task for each GPU, and those that a batch script nearly always adds."""
+    """The variables of srun with one task per GPU, plus those that batch scripts usually export."""
     node, local_rank = divmod(rank, plan.nproc_per_node)
-    gpus = ",".join(map(str, range(plan.gpus)))
+    gpus = ",".join(map(str, range(plan.gpus_per_node)))
     tasks = f"{plan.nproc_per_node}(x{plan.nodes})" if plan.nodes > 1 else plan.nproc_per_node
     node_lists = "SLURM_NODELIST", "SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST"
     return {
-        **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), plan.size),
+        **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), plan.world_size),
         **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), plan.nodes),
-        **dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), plan.gpus),
+        **dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), plan.gpus_per_node),
         **dict.fromkeys(("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"), gpus),
         **dict.fromkeys(("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), tasks),
         **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), 0),  # No real job has this number.
-        **dict.fromkeys(node_lists, ",".join(map(address_of, range(plan.nodes)))),
+        **dict.fromkeys(node_lists, ",".join(map(node_address, range(plan.nodes)))),
         "SLURM_PROCID": rank,
         "SLURM_LOCALID": local_rank,
         "SLURM_NODEID": node,
@@ -80,50 +80,58 @@ def slurm_variables(plan: Plan, rank: int) -> dict[str, object]:
         "SLURM_CPUS_PER_TASK": 1,
         "SLURM_JOB_NAME": "check",
         "SLURM_SUBMIT_DIR": os.getcwd(),
-        "SLURM_LAUNCH_NODE_IPADDR": address_of(0),
-        "SLURMD_NODENAME": address_of(node),
-        "MASTER_ADDR": address_of(0),
+        "SLURM_LAUNCH_NODE_IPADDR": node_address(0),
+        "SLURMD_NODENAME": node_address(node),
+        "MASTER_ADDR": node_address(0),
         "MASTER_PORT": PORT,
-        "WORLD_SIZE": plan.size,
+        "WORLD_SIZE": plan.world_size,
     }
 
 
-def write_scontrol(plan: Plan, scratch: Scratch) -> None:
-    """Scripts run `scontrol show hostnames` to find the first node."""
-    program = scratch.programs / "scontrol"
-    names = " ".join(map(address_of, range(plan.nodes)))
+def write_scontrol(plan: Plan, scratch: ScratchDir) -> None:
+    """Write a mock `scontrol`. Scripts run `scontrol show hostnames` to find the first node."""
+    program = scratch.bin / "scontrol"
+    names = " ".join(map(node_address, range(plan.nodes)))
     program.write_text(f"#!/bin/sh\nprintf '%s\\n' {names}\n")
     program.chmod(0o755)
 
 
-def environment_for(plan: Plan, scratch: Scratch, number: int) -> dict[str, str]:
+def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict[str, str]:
     variables: dict[str, object] = {
         **PASSIVE_OPENMP,
-        **{name: value for name, value in os.environ.items() if not INHERITED_JOB.fullmatch(name)},
+        **{
+            name: value
+            for name, value in os.environ.items()
+            if not INHERITED_JOB_VARIABLES.fullmatch(name)
+        },
         **TRACKERS_OFF,
         "MLFLOW_TRACKING_URI": (scratch.temp / "mlruns").as_uri(),
         "MPLBACKEND": "agg",
-        "OMP_NUM_THREADS": max(1, usable_cores() // plan.size),
-        "PATH": os.pathsep.join([str(scratch.programs), os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
+        "OMP_NUM_THREADS": max(1, usable_cores() // plan.world_size),
+        "PATH": os.pathsep.join([str(scratch.bin), os.environ.get("PATH", os.defpath)]),
+        "PYTHONPATH": os.pathsep.join(
+            filter(None, [str(SITECUSTOMIZE_FOLDER), os.environ.get("PYTHONPATH")])
+        ),
         "PYTHONUNBUFFERED": 1,
         "PYTHONDONTWRITEBYTECODE": 1,
         "TMPDIR": scratch.temp,
         "TORCHINDUCTOR_CACHE_DIR": scratch.temp / "inductor",
         SCRATCH_VARIABLE: scratch.root,
-        NODE_VARIABLE: number // plan.nproc_per_node,
+        NODE_VARIABLE: process_index // plan.nproc_per_node,
     }
     for name in ("hub", "datasets", "xet"):
         if not (hugging_face_home() / name).is_dir():
             variables.setdefault(f"HF_{name.upper()}_CACHE", scratch.temp / f"hugging-face-{name}")
     if plan.launcher == "torchrun":
-        variables |= torchrun_variables(plan, number)
+        variables |= torchrun_variables(plan, process_index)
     elif plan.launcher == "slurm":
-        variables |= slurm_variables(plan, number)
+        variables |= slurm_variables(plan, process_index)
     return {name: str(value) for name, value in variables.items()}
 
 
-def arguments_for(plan: Plan, number: int) -> list[str]:
+def arguments_for(plan: Plan, process_index: int) -> list[str]:
     if plan.launcher != "torchrun":
         return list(plan.args)
-    return [arg.replace("${local_rank}", str(number % plan.nproc_per_node)) for arg in plan.args]
+    return [
+        arg.replace("${local_rank}", str(process_index % plan.nproc_per_node)) for arg in plan.args
+    ]

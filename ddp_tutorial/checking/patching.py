@@ -1,4 +1,4 @@
-"""Putting our code round somebody else's function."""
+"""Helpers for monkey-patching functions of torch and the standard library."""
 
 import functools
 from collections.abc import Callable
@@ -7,22 +7,25 @@ from typing import Any
 Function = Callable[..., Any]
 
 
-def around(owner: object, name: str, *other_owners: object) -> Callable[[Function], None]:
-    """Replace `owner.name`. The decorated function gets the original, and then the arguments."""
+def intercept(owner: object, name: str, *other_owners: object) -> Callable[[Function], None]:
+    """A decorator that replaces `owner.name`, and the same name in `other_owners`.
+
+    The decorated function is called with the original function, followed by the call's arguments.
+    """
 
     def install(wrapper: Function) -> None:
         original = getattr(owner, name)
 
         @functools.wraps(original)
-        def replacement(*args: Any, **options: Any) -> Any:
-            return wrapper(original, *args, **options)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
 
-        for each in (owner, *other_owners):
-            setattr(each, name, replacement)
+        for target in (owner, *other_owners):
+            setattr(target, name, replacement)
 
     return install
 
 
-def replace(owner: object, **attributes: object) -> None:
+def set_attributes(owner: object, **attributes: object) -> None:
     for name, value in attributes.items():
         setattr(owner, name, value)

@@ -1,4 +1,4 @@
-"""What is to be run, and how. The checker writes it down, and each process reads it."""
+"""The settings of one run. The checker saves them, and the script's processes load them."""
 
 import pickle
 from dataclasses import dataclass
@@ -7,14 +7,17 @@ from pathlib import Path
 
 LAUNCHERS = ("torchrun", "python", "slurm")
 DEFAULT_TIMEOUT = 300  # Seconds.
-SCRATCH_VARIABLE = "DDP_TUTORIAL_CHECK"  # Tells a process that the script starts where the plan is.
-GENTLE_FACTOR = 6  # How many times longer a run may take when it is cut gently.
+# This variable holds the scratch folder's path, so that child processes can find the plan.
+SCRATCH_VARIABLE = "DDP_TUTORIAL_CHECK"
+RELAXED_FACTOR = 6  # How many times longer loops may run under Truncation.RELAXED.
 
 
-class Cutting(Enum):
-    FREELY = "freely"
-    GENTLY = "gently"  # Epochs are longer, evaluations run whole, and no loop skips ahead.
-    NEVER = "never"
+class Truncation(Enum):
+    """How early the script's loops are ended."""
+
+    NORMAL = "normal"
+    RELAXED = "relaxed"  # Epochs are longer, evaluations run in full, and no loop skips ahead.
+    NONE = "none"
 
 
 @dataclass(frozen=True)
@@ -26,45 +29,48 @@ class Plan:
     launcher: str
     timeout: float
     module: str | None = None
-    own_package: Path | None = None  # A module's package is the user's, even if it is installed.
-    cutting: Cutting = Cutting.FREELY
+    # With -m, the module's package counts as user code, even if it is installed.
+    user_package: Path | None = None
+    truncation: Truncation = Truncation.NORMAL
 
     @property
-    def size(self) -> int:
+    def world_size(self) -> int:
         return self.nodes * self.nproc_per_node
 
     @property
-    def processes(self) -> int:
-        """How many the checker starts."""
-        return 1 if self.launcher == "python" else self.size
+    def process_count(self) -> int:
+        """The number of processes that the checker itself starts."""
+        return 1 if self.launcher == "python" else self.world_size
 
     @property
-    def gpus(self) -> int:
-        """On a node. A script that starts its own processes has them all on one."""
-        return self.size if self.launcher == "python" else self.nproc_per_node
+    def gpus_per_node(self) -> int:
+        """A script that spawns its own processes gets one node with all the GPUs."""
+        return self.world_size if self.launcher == "python" else self.nproc_per_node
 
 
 @dataclass(frozen=True)
-class Scratch:
+class ScratchDir:
     """The temporary folder of one run."""
 
     root: Path
 
     @property
-    def journals(self) -> Path:
-        return self.root / "journals"
+    def event_logs(self) -> Path:
+        return self.root / "event_logs"
 
     @property
-    def shadow(self) -> Path:
-        """What the script writes to /a/b goes to shadow/a/b."""
-        return self.root / "shadow"
+    def overlay(self) -> Path:
+        """A write to /a/b is redirected to overlay/a/b."""
+        return self.root / "overlay"
 
     @property
     def deleted(self) -> Path:
+        """Marker files for the paths that the script has deleted."""
         return self.root / "deleted"
 
     @property
     def decisions(self) -> Path:
+        """The ranks' shared decisions on when to end each loop."""
         return self.root / "decisions"
 
     @property
@@ -72,11 +78,11 @@ class Scratch:
         return self.root / "tmp"
 
     @property
-    def programs(self) -> Path:
+    def bin(self) -> Path:
         return self.root / "bin"
 
     def prepare(self, plan: Plan) -> None:
-        folders = self.journals, self.shadow, self.deleted, self.decisions, self.temp, self.programs
+        folders = self.event_logs, self.overlay, self.deleted, self.decisions, self.temp, self.bin
         for folder in folders:
             folder.mkdir()
         (self.root / "plan").write_bytes(pickle.dumps(plan))

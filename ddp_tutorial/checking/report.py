@@ -1,12 +1,12 @@
-"""The result of a check: a dict in the form of `--json`, that also reads well."""
+"""The result of a check: a dict in the `--json` format that prints as a readable report."""
 
 import html
 import textwrap
 from collections import defaultdict
 from typing import Any
 
-from ddp_tutorial.checking.obstacles import Obstacle
-from ddp_tutorial.checking.rules import rule
+from ddp_tutorial.checking.failures import Failure
+from ddp_tutorial.checking.rules import load_rule
 from ddp_tutorial.checking.verdicts import (
     FAULT,
     WARNING,
@@ -14,20 +14,20 @@ from ddp_tutorial.checking.verdicts import (
     NotChecked,
     Passed,
     Verdict,
-    cite,
-    counted,
+    format_location,
+    pluralize,
     source_line,
 )
 
 FORMAT = 1
 WIDTH = 96
-LIMITS = "A CPU run cannot show faults of NCCL, the network, GPU memory or mixed precision."
-# Tints behind the page's own ink, so that they suit a light theme and a dark one.
+LIMITS = "A CPU run cannot reveal problems with NCCL, the network, GPU memory or mixed precision."
+# Translucent backgrounds work in both light and dark notebook themes.
 COLOURS = {FAULT: "rgba(213, 94, 0, .3)", WARNING: "rgba(240, 200, 0, .3)"}
 
 
 def wrap(text: str, indent: str = "") -> list[str]:
-    """Lines that are already indented, such as a rank's, are kept whole."""
+    """Wrap the text, except for lines that are already indented, such as the per-rank lines."""
     lines = []
     for line in text.splitlines():
         parts = textwrap.wrap(
@@ -37,17 +37,19 @@ def wrap(text: str, indent: str = "") -> list[str]:
     return [f"{indent}{line}".rstrip() for line in lines]
 
 
-def message_of(name: str, finding: Finding) -> str:
-    return f"{finding.evidence}\nFix: {finding.fix} Lesson {rule(name).LESSON} explains why."
+def format_message(name: str, finding: Finding) -> str:
+    return f"{finding.evidence}\nFix: {finding.fix} Lesson {load_rule(name).LESSON} explains why."
 
 
 class Report(dict[str, Any]):
-    """`exit_code` is the command's: 0 with no fault, 1 with one, 2 if it could not be checked."""
+    """`exit_code` is 0 with no fault, 1 with a fault, and 2 if the script could not be checked."""
 
     def __init__(
-        self, subject: str, verdicts: dict[str, Verdict], obstacle: Obstacle | None, course: str
+        self, subject: str, verdicts: dict[str, Verdict], failure: Failure | None, run_summary: str
     ) -> None:
-        found = [(name, each) for name, each in verdicts.items() if isinstance(each, Finding)]
+        found = [
+            (name, verdict) for name, verdict in verdicts.items() if isinstance(verdict, Finding)
+        ]
         found.sort(key=lambda pair: pair[1].severity != FAULT)
         super().__init__(
             format=FORMAT,
@@ -55,37 +57,47 @@ class Report(dict[str, Any]):
                 {
                     "rule": name,
                     "severity": finding.severity,
-                    "file": finding.place.file,
-                    "line": finding.place.line,
-                    "message": message_of(name, finding),
+                    "file": finding.location.file,
+                    "line": finding.location.line,
+                    "message": format_message(name, finding),
                 }
                 for name, finding in found
             ],
-            passed=[name for name, each in verdicts.items() if isinstance(each, Passed)],
+            passed=[name for name, verdict in verdicts.items() if isinstance(verdict, Passed)],
             not_checked=[
-                {"rule": name, "reason": each.reason}
-                for name, each in verdicts.items()
-                if isinstance(each, NotChecked)
+                {"rule": name, "reason": verdict.reason}
+                for name, verdict in verdicts.items()
+                if isinstance(verdict, NotChecked)
             ],
         )
         has_fault = any(finding.severity == FAULT for _, finding in found)
-        self.exit_code = 1 if has_fault else 2 if obstacle else 0
-        self._text = "\n".join(self._lines(subject, found, obstacle, course))
+        self.exit_code = 1 if has_fault else 2 if failure else 0
+        self._text = "\n".join(self._lines(subject, found, failure, run_summary))
 
     def _lines(
-        self, subject: str, found: list[tuple[str, Finding]], obstacle: Obstacle | None, course: str
+        self,
+        subject: str,
+        found: list[tuple[str, Finding]],
+        failure: Failure | None,
+        run_summary: str,
     ) -> list[str]:
         severities = [finding.severity for _, finding in found]
-        counts = [counted(severities.count(kind), kind) for kind in COLOURS if kind in severities]
-        if obstacle:
-            counts.append("not checked to its end" if found or self["passed"] else "not checked")
+        counts = [pluralize(severities.count(kind), kind) for kind in COLOURS if kind in severities]
+        if failure:
+            counts.append("only partly checked" if found or self["passed"] else "not checked")
         lines = [f"{subject}: {', '.join(counts) or 'no finding'}"]
 
         for name, finding in found:
-            lines += ["", f"{finding.severity.upper()} {name} at {cite(finding.place)}"]
-            lines += [f"    {source_line(finding.place)}", *wrap(message_of(name, finding), "  ")]
-        if obstacle:
-            lines += ["", f"STOPPED: {obstacle.summary}.", *obstacle.details.splitlines()]
+            lines += [
+                "",
+                f"{finding.severity.upper()} {name} at {format_location(finding.location)}",
+            ]
+            lines += [
+                f"    {source_line(finding.location)}",
+                *wrap(format_message(name, finding), "  "),
+            ]
+        if failure:
+            lines += ["", f"STOPPED: {failure.summary}.", *failure.details.splitlines()]
             if not found and not self["passed"]:
                 return lines
 
@@ -98,7 +110,7 @@ class Report(dict[str, Any]):
         for reason, names in by_reason.items():
             first, *rest = wrap(f"{', '.join(names)}: {reason}.", "    ")
             lines += [first[2:], *rest]
-        return [*lines, "", *wrap(course), LIMITS]
+        return [*lines, "", *wrap(run_summary), LIMITS]
 
     def __str__(self) -> str:
         return self._text

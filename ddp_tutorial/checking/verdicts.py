@@ -1,11 +1,11 @@
-"""What a rule can say, and words that several rules need."""
+"""The three results of a rule, and formatting helpers for the rules' messages."""
 
 import linecache
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ddp_tutorial.checking.events import Place
+from ddp_tutorial.checking.events import Location
 
 FAULT, WARNING = "fault", "warning"
 
@@ -13,7 +13,7 @@ FAULT, WARNING = "fault", "warning"
 @dataclass
 class Finding:
     severity: str
-    place: Place
+    location: Location
     evidence: str
     fix: str
 
@@ -31,29 +31,29 @@ class NotChecked:
 Verdict = Finding | Passed | NotChecked
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     *others, last = map(str, sorted(ranks))
     return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
 
-def sentence(text: str) -> str:
+def capitalize_first(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
+def pluralize(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def short_name(file: str) -> str:
-    """As the user would type it from here."""
+def display_path(file: str) -> str:
+    """Return a relative path if the file is under the current folder."""
     relative = os.path.relpath(file)
     return file if relative.startswith(os.pardir) else relative
 
 
-def cite(place: Place) -> str:
-    return f"{short_name(place.file)}:{place.line}"
+def format_location(location: Location) -> str:
+    return f"{display_path(location.file)}:{location.line}"
 
 
-def source_line(place: Place) -> str:
-    linecache.checkcache(place.file)  # In a notebook, the file changes between checks.
-    return linecache.getline(*place).strip()
+def source_line(location: Location) -> str:
+    linecache.checkcache(location.file)  # In a notebook, the file changes between checks.
+    return linecache.getline(*location).strip()

@@ -1,25 +1,41 @@
-"""`ddp-tutorial check` as a user meets it: its report, its exit codes, and what it leaves."""
+"""`ddp-tutorial check` from the user's side: its report, its exit codes and its clean-up."""
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from ddp_tutorial import check_script
-from ddp_tutorial.checking.job import SECONDS_AFTER_PLENTY
-from ddp_tutorial.checking.rules import NAMES
+from ddp_tutorial.checking import job
+from ddp_tutorial.checking.checker import record_run
+from ddp_tutorial.checking.events import LoaderPass, Step
+from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir, Truncation
+from ddp_tutorial.checking.recording.forwards import MAX_RECORDED_STEPS
+from ddp_tutorial.checking.recording.loaders import MAX_PASSES_PER_LOCATION
+from ddp_tutorial.checking.rules import RULE_NAMES
 from support import ROOT, eventually, is_alive
-from support.checking import edited
+from support.checking import detect_hangs_sooner, edited
 
 NO_SET_EPOCH = {"sampler.set_epoch(epoch)": ""}
 SAVE = 'torch.save(model.state_dict(), "model.pt")'
+
+
+STARTS_A_CHILD = """
+import os, subprocess, time
+
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+print(f"rank {os.getpid()}, child {child.pid}, folder {os.environ['DDP_TUTORIAL_CHECK']}")
+time.sleep(600)
+"""
 
 
 def write(base, edits, name="train.py"):
@@ -46,7 +62,7 @@ def test_a_fault_is_reported_with_its_line_and_written_as_json(cli):
     assert list(finding) == ["rule", "severity", "file", "line", "message"]
     assert (finding["file"], finding["line"]) == (os.path.abspath(name), line)
     unchecked = [entry["rule"] for entry in report["not_checked"] if entry["reason"]]
-    assert sorted([finding["rule"], *report["passed"], *unchecked]) == sorted(NAMES)
+    assert sorted([finding["rule"], *report["passed"], *unchecked]) == sorted(RULE_NAMES)
     assert unchecked == ["batchnorm"]
 
     from_python = check_script(name)
@@ -55,7 +71,9 @@ def test_a_fault_is_reported_with_its_line_and_written_as_json(cli):
 
 
 def test_a_warning_alone_exits_0(cli):
-    code, output, _ = cli("check", write("classic", {"model.state": "ddp_model.state"}))
+    code, output, _ = cli(
+        "check", "--nodes=1", write("classic", {"model.state": "ddp_model.state"})
+    )
     assert code == 0 and "1 warning" in output
 
 
@@ -83,57 +101,79 @@ def test_a_hang_shows_each_ranks_line():
     )
 
 
-def test_a_hang_with_no_collective_is_found_too():
+@pytest.mark.slow
+def test_a_hang_with_no_collective_is_found_too(monkeypatch):
+    detect_hangs_sooner(monkeypatch)
     edits = {"if rank == 0:": "dist.recv(torch.zeros(1), src=1 - rank)\nif rank == 0:"}
-    (finding,) = check_script(write("by_hand", edits), nodes=1)["findings"]
+    (finding,) = check_script(write("manual", edits), nodes=1)["findings"]
     assert (finding["rule"], finding["line"]) == ("mismatched-collectives", line_of("dist.recv"))
 
 
-def test_ranks_that_wait_for_a_slow_one_are_not_hung():
+@pytest.mark.slow
+def test_ranks_that_wait_for_a_slow_one_are_not_hung(monkeypatch):
+    detect_hangs_sooner(monkeypatch)
     edits = {
-        SAVE: f"{SAVE}\n__import__('time').sleep(3)",
+        SAVE: f"{SAVE}\n__import__('time').sleep(4)",
         "dist.destroy_process_group()": "dist.barrier()",
     }
-    report = check_script(write("by_hand", edits), nodes=1)
+    report = check_script(write("manual", edits), nodes=1)
     assert "mismatched-collectives" in report["passed"], str(report)
 
 
 @pytest.mark.parametrize(
-    "mistake, error, blame",
+    "mistake, error, cause",
     [
         ("1 / (1 - rank)", "ZeroDivisionError", "is probably not the cause"),
         ("torch.cuda.CUDAGraph()", "CUDA", "may be the cause"),
     ],
 )
-def test_a_crash_shows_the_scripts_own_traceback(cli, mistake, error, blame):
-    write("by_hand", {"torch.manual_seed(rank)": mistake})
+def test_a_crash_shows_the_scripts_own_traceback(cli, mistake, error, cause):
+    write("manual", {"torch.manual_seed(rank)": mistake})
     code, output, _ = cli("check", "--nodes", 1, "train.py")
-    assert code == 2 and error in output and f"stand-in for CUDA {blame}" in output
+    assert code == 2 and error in output and f"CUDA stand-in {cause}" in output
     assert f'train.py", line {line_of(mistake)}, in <module>' in output
     assert "ddp_tutorial" not in output
 
 
-@pytest.mark.parametrize(
-    "pause", [0, pytest.param(SECONDS_AFTER_PLENTY + 2, marks=pytest.mark.slow, id="slow-machine")]
-)
-def test_a_script_that_cannot_bear_the_cutting_is_run_again_more_gently(pause):
-    # Only the second run gets to epoch 17, and by then a loop in a library would have had plenty.
+@pytest.mark.slow
+def test_a_script_that_crashes_when_epochs_are_skipped_is_run_again():
+    # The first run skips ahead to the last epoch, which makes `done[epoch]` raise an IndexError.
     edits = {
-        "for epoch in range(3):": "done = []\nfor epoch in range(1000):",
-        "sampler.set_epoch(epoch)": f"""
+        "make_data(512)": "make_data(128)",
+        "for epoch in range(2):": "done = []\nfor epoch in range(70):",
+        "sampler.set_epoch(epoch)": """
             sampler.set_epoch(epoch)
             done.append(epoch)
             done[epoch]
-            __import__("time").sleep({pause} if epoch == 17 else 0)
         """,
     }
     report = check_script(write("classic", edits), nodes=1)
     assert report.exit_code == 0 and "several-writers" in report["passed"], str(report)
 
 
+@pytest.mark.parametrize(
+    "truncation, factor", [(Truncation.NORMAL, 1), (Truncation.RELAXED, RELAXED_FACTOR)]
+)
+def test_the_second_run_gets_more_time_after_the_step_limit(truncation, factor, monkeypatch):
+    plan = Plan(Path("train.py"), (), 1, 2, "torchrun", 120, truncation=truncation)
+    checked = job.CheckedJob(plan, ScratchDir(Path.cwd()))
+    rank = SimpleNamespace(events_of=lambda event_type: [None] * job.STEP_LIMIT)
+    monkeypatch.setattr(checked.logs, "ranks", lambda: [rank, rank])
+
+    def is_stopped_after(seconds):
+        monkeypatch.setattr(job, "time", SimpleNamespace(monotonic=lambda: 1000 + seconds))
+        return checked.is_past_step_limit()
+
+    allowed = job.SECONDS_AFTER_STEP_LIMIT * factor
+    stopped = [is_stopped_after(seconds) for seconds in (0, allowed - 1, allowed + 1)]
+    checked.close()
+    assert stopped == [False, False, True]
+
+
+@pytest.mark.slow
 def test_a_save_at_long_intervals_is_reached():
     edits = {
-        "for epoch in range(3):": "epoch = -1\nwhile True:\n    epoch += 1",
+        "for epoch in range(2):": "epoch = -1\nwhile True:\n    epoch += 1",
         "train_epoch(ddp_model, loader, optimizer)": """
             train_epoch(ddp_model, loader, optimizer)
             if (epoch + 1) % 5000 == 0:
@@ -149,7 +189,7 @@ def test_a_save_at_long_intervals_is_reached():
     [
         ("print('hello')", "never called init_process_group"),
         ("def broken(:", "SyntaxError"),
-        ("import os; os.environ['SLURM_PROCID']", "if srun does, slurm"),
+        ("import os; os.environ['SLURM_PROCID']", "use --launcher slurm"),
         (
             "import argparse as a; p = a.ArgumentParser(); p.add_argument('data'); p.parse_args()",
             "required: data",
@@ -160,16 +200,16 @@ def test_a_save_at_long_intervals_is_reached():
             "import torch.distributed as d; d.init_process_group(rank=0, world_size=1)",
             "2 processes joined as rank 0",
         ),
-        ("import time; time.sleep(600)", "no step was taken in 3 s"),
+        ("import time; time.sleep(600)", "no step was taken in 1 s"),
     ],
 )
 def test_what_cannot_be_checked_exits_2_and_passes_nothing(cli, text, advice):
     Path("train.py").write_text(text)
-    timeout = 3 if "sleep" in text else 120
+    timeout = 1 if "sleep" in text else 120
     code, output, _ = cli("check", "--nodes=1", f"--timeout={timeout}", "--json=r.json", "train.py")
     report = json.loads(Path("r.json").read_text())
     assert code == 2 and advice in output, output
-    assert report["passed"] == [] and len(report["not_checked"]) == len(NAMES)
+    assert report["passed"] == [] and len(report["not_checked"]) == len(RULE_NAMES)
 
 
 @pytest.mark.parametrize(
@@ -185,85 +225,86 @@ def test_what_cannot_be_checked_exits_2_and_passes_nothing(cli, text, advice):
         (["--json", "train.py", "train.py"], "would overwrite"),
     ],
 )
-def test_bad_input_gets_one_line(cli, words, advice):
+def test_bad_input_gets_a_one_line_error(cli, words, advice):
     Path("train.py").touch()
     code, output, errors = cli("check", *words)
     assert (code, output, errors.count("\n")) == (2, "", 1) and advice in errors
 
 
-def test_the_scripts_arguments_in_the_wrong_place_are_explained(cli):
+def test_script_arguments_before_the_double_dash_are_explained(cli):
     code, _, errors = cli("check", "train.py", "--epochs", "3")
-    assert code == 2 and "--epochs 3. The script's own go after --." in errors
+    assert code == 2 and "--epochs 3. Put script arguments after --." in errors
 
 
 def test_the_scripts_own_address_is_never_used():
-    with socket.create_server(("127.0.0.1", 0)) as somebody_else:
-        address = f"tcp://127.0.0.1:{somebody_else.getsockname()[1]}"
-        place = 'rank=int(os.environ["RANK"]), world_size=2'
-        edits = {'group("nccl")': f'group("nccl", init_method="{address}", {place})'}
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        rank_arguments = 'rank=int(os.environ["RANK"]), world_size=2'
+        edits = {'group("nccl")': f'group("nccl", init_method="{address}", {rank_arguments})'}
         assert check_script(write("classic", edits), nodes=1).exit_code == 0
-        somebody_else.setblocking(False)
+        server.setblocking(False)
         with pytest.raises(BlockingIOError):
-            somebody_else.accept()
+            server.accept()
 
 
-def test_trackers_are_switched_off_whatever_the_script_asks():
+def test_experiment_trackers_are_disabled_even_if_the_script_enables_them():
     Path("wandb.py").write_text("def init(mode=None): return mode\ndef login(): raise OSError\n")
     track = """
         import os, wandb
         assert os.environ["WANDB_MODE"] == wandb.init(mode="online") == "disabled"
         assert wandb.login() and os.environ["MLFLOW_TRACKING_URI"].startswith("file:")
     """
-    report = check_script(write("by_hand", {SAVE: track}), nodes=1)
+    report = check_script(write("manual", {SAVE: track}), nodes=1)
     assert report.exit_code == 0, str(report)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL, "timeout"])
 @pytest.mark.slow
-def test_no_process_and_no_folder_is_left(ending, tmp_path):
-    Path("train.py").write_text(
-        "import subprocess, time\n"
-        "subprocess.Popen(['sleep', '600'], start_new_session=True)\ntime.sleep(600)\n"
-    )
+@pytest.mark.parametrize("signum, exit_code", [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_signal_leaves_no_process_and_no_folder(signum, exit_code):
+    Path("train.py").write_text(STARTS_A_CHILD)
     with tempfile.TemporaryDirectory() as temp:
-        limit = 25 if ending == "timeout" else 600
         checker = subprocess.Popen(
-            [sys.executable, "-m", "ddp_tutorial", "check", f"--timeout={limit}", "train.py"],
+            [sys.executable, "-m", "ddp_tutorial", "check", "train.py"],
             env={**os.environ, "TMPDIR": temp},
-            # A shell's background job ignores Ctrl-C, and its children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
-        def family():
+        def descendants():
             found = psutil.Process(checker.pid).children(recursive=True)
-            return found if sum(each.name() == "sleep" for each in found) == 4 else None
+            return found if sum(process.name() == "sleep" for process in found) == 4 else None
 
-        processes = eventually(family)
-        if ending != "timeout":
-            checker.send_signal(ending)
-        assert checker.wait(60) == {signal.SIGINT: 130, signal.SIGKILL: -9, "timeout": 2}[ending]
+        processes = eventually(descendants)
+        checker.send_signal(signum)
+        assert checker.wait(60) == exit_code
         eventually(lambda: not any(is_alive(process.pid) for process in processes))
         eventually(lambda: not list(Path(temp).glob("ddp-check-*")))
 
 
 @pytest.mark.slow
-def test_what_is_kept_does_not_grow_with_the_run():
-    from ddp_tutorial.checking.checker import observe
-    from ddp_tutorial.checking.plan import Cutting, Plan
+def test_a_timeout_leaves_no_process_and_no_folder():
+    Path("train.py").write_text("")
+    check_script("train.py", nodes=1)  # Warm up, so that start-up does not use up the timeout.
+    Path("train.py").write_text(STARTS_A_CHILD)
+    report = check_script("train.py", nodes=1, timeout=5)
+    started = re.findall(r"rank (\d+), child (\d+), folder (\S+)", str(report))
+    assert report.exit_code == 2 and len(started) == 2, str(report)
+    pids = [int(pid) for rank, child, _ in started for pid in (rank, child)]
+    eventually(lambda: not any(map(is_alive, pids)))
+    assert not any(Path(folder).exists() for _, _, folder in started)
 
-    sizes = []
-    for epochs in (20, 80):
-        script = Path(write("classic", {"range(3)": f"range({epochs})"})).absolute()
-        with observe(Plan(script, (), 1, 2, "torchrun", 120, cutting=Cutting.NEVER)) as run:
-            assert run.all_ended_well
-            kinds = {kind.__name__: len(events) for kind, events in run.ranks[0].by_kind.items()}
-            sizes.append((kinds["Step"], kinds["Reading"]))
-    assert sizes[0] == sizes[1]
+
+@pytest.mark.slow
+def test_only_a_limited_number_of_steps_and_epochs_is_recorded():
+    script = Path(write("classic", {"range(2)": "range(18)"})).absolute()  # 288 steps.
+    with record_run(Plan(script, (), 1, 2, "torchrun", 120, truncation=Truncation.NONE)) as run:
+        assert run.all_ranks_succeeded
+        assert len(run.ranks[0].events_of(Step)) == MAX_RECORDED_STEPS
+        evaluations = 1
+        assert len(run.ranks[0].events_of(LoaderPass)) == MAX_PASSES_PER_LOCATION + evaluations
 
 
 def test_the_manual_lists_every_rule_and_the_readme_shows_a_real_report():
     manual = (ROOT / "docs/check.md").read_text()
-    assert all(f"`{name}`" in manual for name in NAMES)
+    assert all(f"`{name}`" in manual for name in RULE_NAMES)
 
     template = (ROOT / "scripts/templates/train_ddp.py").read_text()
     Path("train.py").write_text(template.replace("sampler.set_epoch(epoch)", "pass"))

@@ -1,4 +1,4 @@
-"""The capstone's judge, on scripts that it runs on two ranks."""
+"""The capstone's grader, which runs each script on two ranks."""
 
 from pathlib import Path
 
@@ -6,44 +6,41 @@ import pytest
 
 from ddp_tutorial.course.exercises import check
 from support import ROOT
+from support.checking import parametrize_cases
 
 SOLUTIONS = ROOT / "notebooks/solutions"
 SIZE = "dist.get_world_size()"
 
 
-def test_a_script_that_averages_by_hand_passes():
+@pytest.mark.slow
+def test_a_script_that_averages_gradients_manually_passes():
     verdict = check("capstone", Path(__file__).with_name("exercise_cases") / "capstone.py")
     assert verdict.status == "passed", verdict
 
 
-@pytest.mark.parametrize(
+@parametrize_cases(
     "old, new, failing",
-    [
-        ("", "", []),
-        ("model(points", "model.module(points", ["The replicas agree", "The result equals one"]),
-        ("Sampler(data)", "Sampler(data, rank=0)", ["The data is split"]),
-        ("sampler.set_epoch(epoch)", "", ["It is reshuffled"]),
-        ("loss.backward()", "(loss / 2).backward()", ["The result equals one"]),
-        (f" // {SIZE}", "", ["The result equals one"]),
-        (
+    {
+        "correct": ("", "", []),
+        "bypasses_ddp": (
+            "model(points",
+            "model.module(points",
+            ["The replicas agree", "The result equals one"],
+        ),
+        "data_not_split": ("Sampler(data)", "Sampler(data, rank=0)", ["The data is split"]),
+        "no_set_epoch": ("sampler.set_epoch(epoch)", "", ["It is reshuffled"]),
+        "loss_divided": ("loss.backward()", "(loss / 2).backward()", ["The result equals one"]),
+        "batch_too_large": (f" // {SIZE}", "", ["The result equals one"]),
+        "all_ranks_save": (
             "dist.get_rank() == 0",
             "dist.barrier() or not __import__('time').sleep(dist.get_rank())",
             ["Only one"],
         ),
-        ("model.module.state", "model.state", ["The checkpoint loads"]),
-    ],
-    ids=[
-        "right",
-        "unwrapped",
-        "unsplit",
-        "one order",
-        "divided",
-        "large batch",
-        "all write",
-        "prefix",
-    ],
+        "wrapper_saved": ("model.module.state", "model.state", ["The checkpoint loads"]),
+    },
+    quick=["correct", "batch_too_large"],
 )
-def test_the_capstone_names_each_fault_and_no_other(old, new, failing):
+def test_each_bug_fails_only_its_own_criteria(old, new, failing):
     Path("mon script.py").write_text((SOLUTIONS / "capstone.py").read_text().replace(old, new))
     verdict = check("capstone", "mon script.py")
     crosses = [line[2:] for line in verdict.message.splitlines() if line.startswith("✗")]
@@ -58,24 +55,35 @@ PRINT = '        print(f"epoch {epoch}: loss {loss.item():.3f}")\n'
 FORWARD = "print(model.module(data.tensors[0]).argmax(1).eq(data.tensors[1]).sum())\n"
 
 
-@pytest.mark.parametrize(
+@parametrize_cases(
     "edits, complaint",
-    [
-        ({PRINT: f"        if dist.get_rank() == 0:\n            {FORWARD}"}, None),
-        ({EPOCHS: f"    {FORWARD}{EPOCHS}"}, None),
-        (
+    {
+        "extra_forward_passes": (
+            {
+                EPOCHS: f"    {FORWARD}{EPOCHS}",
+                PRINT: f"        if dist.get_rank() == 0:\n            {FORWARD}",
+            },
+            None,
+        ),
+        "barrier_on_rank_0": (
             {PRINT: "        if dist.get_rank() == 0:\n            dist.barrier()\n"},
             "0: barrier at",
         ),
-        ({"dist.get_rank() == 0": 'os.environ["RANK"] == 0'}, "✗ Only one rank writes: no rank"),
-        ({SAVE: "", EPOCHS: SAVE + EPOCHS}, "does not hold the trained weights"),
-        ({"range(EPOCHS)": "range(3)"}, "36 steps, but 12 epochs have 144"),
-        ({"4 * radius": "5 * radius"}, "Keep the data as it is"),
-        ({"loss.backward()": "loss.backwards()"}, "AttributeError"),
-    ],
-    ids=["accuracy", "first loss", "barrier", "no save", "early save", "short", "data", "crash"],
+        "no_save": (
+            {"dist.get_rank() == 0": 'os.environ["RANK"] == 0'},
+            "✗ Only one rank writes: no rank",
+        ),
+        "early_save": ({SAVE: "", EPOCHS: SAVE + EPOCHS}, "does not hold the trained weights"),
+        "too_few_epochs": ({"range(EPOCHS)": "range(3)"}, "36 steps, but 12 epochs have 144"),
+        "other_data": (
+            {"4 * radius": "5 * radius", "range(EPOCHS)": "range(1)"},
+            "Keep the data as it is",
+        ),
+        "crash": ({"loss.backward()": "loss.backwards()"}, "AttributeError"),
+    },
+    quick=["crash"],
 )
-def test_the_capstone_looks_at_the_whole_run(edits, complaint):
+def test_the_grader_looks_at_the_whole_run(edits, complaint):
     text = (SOLUTIONS / "capstone.py").read_text()
     for old, new in edits.items():
         assert text.count(old) == 1

@@ -1,8 +1,9 @@
-"""On PYTHONPATH in the tests, which start Python and import torch about a thousand times.
+"""Speeds up `import torch` in the Python processes that the tests start. It is on their PYTHONPATH.
 
-A third of that import is the garbage collector going over objects that are all still in use. It is
-paused meanwhile, and afterwards looks only at newer objects. The same would be wrong for
-torch._dynamo, which is imported in mid-script: its frozen garbage would keep the group alive.
+A third of that import is spent in the garbage collector, scanning objects that are all still in
+use. So the collector is paused during the import, and those objects are frozen afterwards. Doing
+the same for torch._dynamo would be wrong: it is imported in the middle of a script, and frozen
+garbage would keep the process group alive.
 """
 
 import gc

@@ -1,21 +1,24 @@
-"""Small right scripts, and edited copies of them, for `check_script` to judge."""
+"""Runs `check_script` on edited copies of the small correct scripts in tests/checking/scripts."""
 
 import re
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from ddp_tutorial import check_script
+from ddp_tutorial.checking import job
 from support import ROOT
 
 BASES = ROOT / "tests/checking/scripts"
 LAUNCH_OPTIONS = {
     "on_slurm": {"launcher": "slurm"},
-    # Only two processes, for each of them imports torch anew.
+    # Only two processes, because each of them has to import torch.
     "spawned": {"launcher": "python", "nodes": 1, "nproc_per_node": 2},
 }
 
-# Edits that both faulty and right scripts start from.
-# Of classic.py: each rank shuffles a share of its own.
+# These edits are shared by the buggy and the correct scripts.
+# For classic.py: each rank shuffles its own subset of the data.
 OWN_SHARDS = {
     "sampler = DistributedSampler(train_set, num_replicas=size, rank=rank)": (
         "shard = torch.utils.data.Subset(train_set, range(rank, len(train_set), size))"
@@ -23,17 +26,32 @@ OWN_SHARDS = {
     "DataLoader(train_set, BATCH, sampler=sampler,": "DataLoader(shard, BATCH, shuffle=True,",
     "sampler.set_epoch(epoch)": "",
 }
-# One sample more, which gives rank 0 one batch more.
+# One extra sample gives rank 0 one extra batch.
 UNEVEN_SHARDS = OWN_SHARDS | {"make_data(512)": "make_data(513)"}
-# Of by_hand.py: windows of one long series, drawn with replacement.
+# For manual.py: windows of one long series, drawn with replacement.
 RANDOM_WINDOWS = {
     "torch.randn(512, 8, generator=shared)": "torch.randn(519, generator=shared).unfold(0, 8, 1)",
     "global_batch[rank::size]": "torch.randint(len(inputs), (BATCH,))",
 }
 
 
+def parametrize_cases(argnames, cases, quick):
+    """Parametrize a test with {id: arguments}. Only the ids in `quick` run without --slow."""
+    assert set(quick) <= set(cases)
+    params = [
+        pytest.param(*arguments, id=name, marks=() if name in quick else pytest.mark.slow)
+        for name, arguments in cases.items()
+    ]
+    return pytest.mark.parametrize(argnames, params)
+
+
+def detect_hangs_sooner(monkeypatch):
+    """Shorten the checker's wait before it decides that blocked ranks have hung."""
+    monkeypatch.setattr(job, "HANG_SECONDS", 2)
+
+
 def edited(base, edits):
-    """The base's text with each {old: new} applied. New lines take the old line's indent."""
+    """Return the base script with each {old: new} edit applied, at the old line's indentation."""
     text = (BASES / f"{base}.py").read_text()
     for old, new in edits.items():
         assert text.count(old) == 1, f"{old!r} is in {base}.py {text.count(old)} times"
@@ -45,7 +63,7 @@ def edited(base, edits):
 
 
 def check_edited(base, edits):
-    """Write an edited copy in the current folder. Returns its path, and the report on it."""
+    """Write an edited script in the current folder, and return its path and its report."""
     script = Path(f"{base}.py").resolve()
     script.write_text(edited(base, edits))
     return script, check_script(script, **LAUNCH_OPTIONS.get(base, {}))

@@ -1,4 +1,4 @@
-"""Bare Python environments, made without the network."""
+"""Minimal Python environments, built without the network."""
 
 import importlib.metadata
 import venv
@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 
 
 def with_requirements(names):
-    """These distributions, and all that pip would install with them."""
+    """Return these installed distributions and all their dependencies, by name."""
     found, wanted = {}, [Requirement(name) for name in names]
     while wanted:
         asked = wanted.pop()
@@ -21,7 +21,7 @@ def with_requirements(names):
 
 
 def environment_with_only(folder, names):
-    """A virtual environment that links to those distributions, and to no other."""
+    """Create a virtual environment with only these distributions and their dependencies."""
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/python*/site-packages")
     for package in with_requirements(names).values():

@@ -1,19 +1,19 @@
-"""GPUs with something wrong, made from the checker's stand-in. For use inside a rank."""
+"""Simulates broken GPUs with the checker's CUDA stand-in. Call it inside a rank."""
 
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
-from ddp_tutorial.checking.cuda.gpus import Gpus
-from ddp_tutorial.checking.cuda.queries import answer_queries
+from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
+from ddp_tutorial.checking.cuda.queries import mock_cuda_api
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
 
-# The words of torch's libc10_cuda, and of the CUDA runtime.
+# These messages are copied from torch's libc10_cuda and from the CUDA runtime.
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020). Please update"
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nSearch for"
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable\nSearch for"
-CARDS = {  # Each one's compute capability, and the error that an operation on it gives.
+CARDS = {  # Each GPU's compute capability, and the error that an operation on it raises.
     "A100": ((8, 0), None),
     "V100": ((7, 0), NO_KERNEL),
     "RTX 5090": ((12, 0), NO_KERNEL),
@@ -22,10 +22,10 @@ CARDS = {  # Each one's compute capability, and the error that an operation on i
 
 
 def pretend_gpus(*cards, driver_error=None):
-    """Returns the set of GPUs that this process has touched. None has a UUID, as on some AMDs."""
+    """Return a set that collects the GPUs used. The GPUs have no UUID, like some AMD cards."""
     touched = set()
 
-    def place(tensor, index):
+    def on_transfer(tensor, index):
         touched.add(index)
         if error := CARDS[cards[index]][1]:
             raise RuntimeError(error)
@@ -40,8 +40,8 @@ def pretend_gpus(*cards, driver_error=None):
         slot = {"uuid": "", "pci_domain_id": 0, "pci_bus_id": index, "pci_device_id": 0}
         return SimpleNamespace(name=cards[index], major=major, minor=minor, **slot)
 
-    gpus = Gpus(len(cards), touched.add, place)
-    answer_queries(gpus)
+    gpus = SimulatedGpus(len(cards), touched.add, on_transfer)
+    mock_cuda_api(gpus)
     keep_tensors_on_cpu(gpus)
     torch.version.cuda = "13.0"
     torch.cuda.init, torch.cuda.get_device_properties = start_cuda, properties

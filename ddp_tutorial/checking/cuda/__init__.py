@@ -1,1 +1,1 @@
-"""A stand-in for CUDA: a script sees GPUs, and its tensors stay on the CPU."""
+"""The CUDA stand-in: the script sees simulated GPUs, while its tensors stay on the CPU."""

@@ -1,4 +1,4 @@
-"""The parts of torch that refuse to work without a GPU, or would take minutes."""
+"""Patches the parts of torch that fail without a GPU, or that would be too slow on a CPU."""
 
 import inspect
 from typing import Any
@@ -8,30 +8,34 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_tutorial.checking.cuda.gpus import Gpus
-from ddp_tutorial.checking.patching import Function, around, replace
+from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
+from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 
 
-def let_modules_run_on_cpu(gpus: Gpus) -> None:
-    @around(DistributedDataParallel, "__init__")
-    def wrap(start: Function, *args: Any, **options: Any) -> None:
-        call = inspect.signature(start).bind(*args, **options)
+def patch_modules_for_cpu(gpus: SimulatedGpus) -> None:
+    @intercept(DistributedDataParallel, "__init__")
+    def ddp_init(original: Function, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
         call.arguments.pop("output_device", None)
         for device in call.arguments.pop("device_ids", None) or ():
             if (index := gpus.index_of(device)) is not None:
-                gpus.on_placing(call.arguments["module"], index)
-        start(*call.args, **call.kwargs)
+                gpus.on_transfer(call.arguments["module"], index)
+        original(*call.args, **call.kwargs)
 
-    # Each rank then normalises its own share. No rule looks at the values that come out.
-    replace(nn.SyncBatchNorm, forward=nn.modules.batchnorm._BatchNorm.forward)
-    replace(DistributedDataParallel, _passing_sync_batchnorm_handle=lambda wrapper, module: None)
+    # SyncBatchNorm needs CUDA, so use plain BatchNorm. No rule depends on its output values.
+    set_attributes(nn.SyncBatchNorm, forward=nn.modules.batchnorm._BatchNorm.forward)
+    set_attributes(
+        DistributedDataParallel, _passing_sync_batchnorm_handle=lambda ddp_model, module: None
+    )
 
-    @around(DeviceMesh, "__init__")
-    def mesh(start: Function, mesh: DeviceMesh, device_type: str, *args: Any, **rest: Any) -> None:
-        start(mesh, "cpu", *args, **rest)
+    @intercept(DeviceMesh, "__init__")
+    def mesh(
+        original: Function, mesh: DeviceMesh, device_type: str, *args: Any, **kwargs: Any
+    ) -> None:
+        original(mesh, "cpu", *args, **kwargs)
 
     torch.compiler.set_stance("force_eager")
 
-    @around(torch, "compile")
-    def no_compiler(compile: Function, model: Any = None, **options: Any) -> Any:
-        return compile(model, backend="eager")
+    @intercept(torch, "compile")
+    def compile_eagerly(original: Function, model: Any = None, **kwargs: Any) -> Any:
+        return original(model, backend="eager")

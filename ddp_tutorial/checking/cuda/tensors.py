@@ -1,4 +1,4 @@
-"""Every request to put a tensor on a GPU leaves it on the CPU."""
+"""Intercepts every request to put a tensor on a GPU, and leaves the tensor on the CPU."""
 
 import threading
 from collections.abc import Callable
@@ -8,17 +8,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
-from ddp_tutorial.checking.cuda.gpus import Gpus
-from ddp_tutorial.checking.patching import Function, around, replace
+from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
+from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 
 CPU = torch.device("cpu")
 TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
 
 
 class KeepOnCpu(TorchFunctionMode):
-    """`observers` are shown the result of the functions that they are listed under."""
+    """`observers` maps a torch function to a callback that receives the function's result."""
 
-    def __init__(self, gpus: Gpus) -> None:
+    def __init__(self, gpus: SimulatedGpus) -> None:
         super().__init__()
         self.gpus = gpus
         self.observers: dict[Function, Callable[[Any], None]] = {}
@@ -26,20 +26,20 @@ class KeepOnCpu(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        options = kwargs or {}
+        kwargs = kwargs or {}
         if func is torch.Tensor.cuda:
-            device = args[1] if len(args) > 1 else options.get("device")
+            device = args[1] if len(args) > 1 else kwargs.get("device")
             index = self.gpus.index_of("cuda" if device is None else device)
             if index is not None:
-                self.gpus.on_placing(args[0], index)
+                self.gpus.on_transfer(args[0], index)
             return args[0]
         if func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.device and len(args) == 1 and type(args[0]) is int:
             return func("cuda", args[0])
         if func is torch._C._nn._parse_to:  # Module.to() goes on to call Tensor.to().
-            named_options: Any = {name: self.named(value) for name, value in options.items()}
-            return func(*map(self.named, args), **named_options)
+            device_kwargs: Any = {name: self.as_device(value) for name, value in kwargs.items()}
+            return func(*map(self.as_device, args), **device_kwargs)
 
         index = None
         if func is torch.Tensor.to and len(args) > 1:
@@ -48,49 +48,51 @@ class KeepOnCpu(TorchFunctionMode):
                 args = (args[0], CPU, *args[2:])
         elif func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], str):
             args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
-        if (named := self.gpus.index_of(options.get("device"))) is not None:
-            index, options = named, {**options, "device": CPU}
-        if options.get("pin_memory"):
-            options = {**options, "pin_memory": False}
+        if (requested := self.gpus.index_of(kwargs.get("device"))) is not None:
+            index, kwargs = requested, {**kwargs, "device": CPU}
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
 
-        result = func(*args, **options)
+        result = func(*args, **kwargs)
         if index is not None:
-            self.gpus.on_placing(result, index)
+            self.gpus.on_transfer(result, index)
         if func in self.observers:
             self.observers[func](result)
         return result
 
-    def named(self, argument: object) -> Any:
-        """A bare number means a GPU only to a build of torch that has CUDA."""
+    def as_device(self, argument: object) -> Any:
+        """Turn an int into a CUDA device, which a CPU-only build of torch cannot do itself."""
         if type(argument) is int:
             return torch.device("cuda", self.gpus.index_of(argument) or 0)
         return argument
 
 
-def keep_tensors_on_cpu(gpus: Gpus) -> KeepOnCpu:
+def keep_tensors_on_cpu(gpus: SimulatedGpus) -> KeepOnCpu:
     mode = KeepOnCpu(gpus)
     mode.__enter__()
 
-    @around(threading.Thread, "_bootstrap_inner")
-    def in_each_thread(start: Function, thread: threading.Thread) -> None:
+    @intercept(threading.Thread, "_bootstrap_inner")
+    def start_thread_in_mode(original: Function, thread: threading.Thread) -> None:
         with mode:
-            start(thread)
+            original(thread)
 
-    @around(DeviceContext, "__init__")
-    def default_device(start: Function, context: DeviceContext, device: Any) -> None:
-        start(context, device if gpus.index_of(device) is None else CPU)
+    @intercept(DeviceContext, "__init__")
+    def default_device(original: Function, context: DeviceContext, device: Any) -> None:
+        original(context, device if gpus.index_of(device) is None else CPU)
 
-    @around(torch, "load")
-    def load(load: Function, file: Any, map_location: Any = None, *args: Any, **rest: Any) -> Any:
-        return load(file, "meta" if map_location == "meta" else CPU, *args, **rest)
+    @intercept(torch, "load")
+    def load(
+        original: Function, file: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(file, "meta" if map_location == "meta" else CPU, *args, **kwargs)
 
-    @around(torch, "set_default_tensor_type")
-    def default_type(set_type: Function, kind: Any) -> None:
-        set_type(kind.replace("torch.cuda.", "torch.") if isinstance(kind, str) else kind)
+    @intercept(torch, "set_default_tensor_type")
+    def default_type(original: Function, kind: Any) -> None:
+        original(kind.replace("torch.cuda.", "torch.") if isinstance(kind, str) else kind)
 
     for kind in TENSOR_TYPES:
         setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
-    replace(torch.Tensor, record_stream=lambda tensor, stream: None)
+    set_attributes(torch.Tensor, record_stream=lambda tensor, stream: None)
     keep_generators_on_cpu()
     return mode
 
@@ -108,4 +110,4 @@ def keep_generators_on_cpu() -> None:
     class Generator(generator, metaclass=AnyGenerator):  # type: ignore[valid-type, misc]
         pass
 
-    replace(torch, Generator=Generator)
+    set_attributes(torch, Generator=Generator)

@@ -1,21 +1,21 @@
-"""The rules, one a file. Each has `judge(run)`, and `LESSON`, the one that explains it.
+"""The rules, one per file. Each defines `check(run)` and `LESSON`, the lesson that explains it.
 
-A false alarm is worse than a miss: where a right script could have left the same evidence, a rule
-says that it could not check.
+A false alarm is worse than a missed bug. If a correct script could have produced the same evidence,
+the rule returns NotChecked.
 """
 
 from importlib import import_module
 from types import ModuleType
 
-from ddp_tutorial.checking.evidence import Run
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict
 
-NAMES = (
+RULE_NAMES = (
     *("replicas-differ", "same-data", "same-order", "wrong-gradient", "zero-gradient"),
     *("mismatched-collectives", "uneven-steps", "several-writers", "wrong-gpu"),
     *("evaluation-count", "same-noise", "wrapped-checkpoint", "extra-sync", "batchnorm"),
 )
-# One cause gives one finding. Ranks that are out of step, say, soon differ in everything.
+# Report only the root cause. For example, ranks with uneven steps soon differ in everything.
 CONSEQUENCES = {
     "uneven-steps": ("mismatched-collectives", "replicas-differ", "wrong-gradient"),
     "zero-gradient": ("wrong-gradient",),
@@ -24,13 +24,13 @@ CONSEQUENCES = {
 }
 
 
-def rule(name: str) -> ModuleType:
+def load_rule(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name.replace('-', '_')}")
 
 
-def judge_all(run: Run) -> dict[str, Verdict]:
-    verdicts: dict[str, Verdict] = {name: rule(name).judge(run) for name in NAMES}
+def check_all(run: Run) -> dict[str, Verdict]:
+    verdicts: dict[str, Verdict] = {name: load_rule(name).check(run) for name in RULE_NAMES}
     for cause, consequences in CONSEQUENCES.items():
         if isinstance(verdicts[cause], Finding):
-            verdicts |= dict.fromkeys(consequences, NotChecked(f"mend {cause} first"))
+            verdicts |= dict.fromkeys(consequences, NotChecked(f"fix {cause} first"))
     return verdicts

@@ -1,28 +1,30 @@
-"""BatchNorm works from each rank's share of the batch, and that share is small."""
+"""BatchNorm computes its statistics from a small local batch."""
 
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict, counted
+from ddp_tutorial.checking.run import Run
+from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict, pluralize
 
 LESSON = "12"
-SMALLEST_SHARE = 8
+MIN_LOCAL_BATCH_SIZE = 8
 FIX = (
-    "Call nn.SyncBatchNorm.convert_sync_batchnorm(model) before the wrap. Or give each rank more "
-    "samples, or use GroupNorm."
+    "Call nn.SyncBatchNorm.convert_sync_batchnorm(model) before wrapping the model in DDP. Or "
+    "raise the per-rank batch size, or use GroupNorm."
 )
 
 
-def judge(run: Run) -> Verdict:
+def check(run: Run) -> Verdict:
     forwards = [forward for first, *_ in run.steps for forward in first.forwards]
-    normalised = [forward for forward in forwards if forward.batchnorm_rows]
-    if not normalised:
-        return Passed() if run.noted("SyncBatchNorm") else NotChecked("no BatchNorm was trained")
-    # An epoch's last batch is often small, and does little harm.
-    usual = max(normalised, key=lambda forward: forward.batchnorm_rows or 0)
-    rows = usual.batchnorm_rows or 0
-    if rows >= SMALLEST_SHARE:
+    with_batchnorm = [forward for forward in forwards if forward.batchnorm_batch_size]
+    if not with_batchnorm:
+        return (
+            Passed() if run.noted("SyncBatchNorm") else NotChecked("no BatchNorm layer was trained")
+        )
+    # Use the largest batch, because a small last batch in each epoch does little harm.
+    largest = max(with_batchnorm, key=lambda forward: forward.batchnorm_batch_size or 0)
+    batch_size = largest.batchnorm_batch_size or 0
+    if batch_size >= MIN_LOCAL_BATCH_SIZE:
         return Passed()
     evidence = (
-        f"BatchNorm takes its statistics from one rank's {counted(rows, 'sample')}, and not from "
-        f"the {rows * run.size} of all ranks."
+        f"BatchNorm computes its statistics from one rank's {pluralize(batch_size, 'sample')}, "
+        f"not from the global batch of {batch_size * run.world_size}."
     )
-    return Finding(WARNING, usual.place, evidence, FIX)
+    return Finding(WARNING, largest.location, evidence, FIX)

@@ -1,47 +1,54 @@
-"""An evaluation that is split over the ranks scores some samples twice."""
+"""A distributed evaluation counts some samples twice."""
 
 from itertools import dropwhile, takewhile
 
 import numpy as np
 
-from ddp_tutorial.checking.events import Collective, Reading, Step, Totals
-from ddp_tutorial.checking.evidence import Run
+from ddp_tutorial.checking.events import Collective, LoaderPass, ReducedValues, Step
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
 
 LESSON = "04"
 FIX = (
-    "Give the evaluation's loader sampler=range(rank, len(dataset), world_size), which pads "
-    "nothing. Run it through the bare model, and all-reduce the sums and the count."
+    "Give the evaluation loader sampler=range(rank, len(dataset), world_size), which adds no "
+    "padding. Evaluate with the unwrapped model, then all-reduce the sums and the sample count."
 )
 
 
-def judge(run: Run) -> Verdict:
-    verdict: Verdict = NotChecked("no evaluation was split over the ranks by a DataLoader")
-    for readings in run.evaluations:
-        lists = [reading.indices for reading in readings if reading.indices is not None]
-        is_one_set = len({reading.fingerprint for reading in readings} | {None}) == 2
-        if len(lists) < run.size or not is_one_set or not all(r.is_whole for r in readings):
+def check(run: Run) -> Verdict:
+    verdict: Verdict = NotChecked("no evaluation was split across the ranks by a DataLoader")
+    for loader_passes in run.evaluations:
+        indices_by_rank = [
+            loader_pass.indices for loader_pass in loader_passes if loader_pass.indices is not None
+        ]
+        fingerprints = {loader_pass.fingerprint for loader_pass in loader_passes} - {None}
+        is_same_dataset = len(fingerprints) == 1
+        has_all_indices = all(loader_pass.has_all_indices for loader_pass in loader_passes)
+        if len(indices_by_rank) < run.world_size or not is_same_dataset or not has_all_indices:
             continue
-        scored, samples = sum(map(len, lists)), len(np.unique(np.concatenate(lists)))
-        if any(len(np.unique(indices)) == samples for indices in lists):
-            continue  # Not split: a rank scores all of it.
-        if scored == samples:
+        evaluated = sum(map(len, indices_by_rank))
+        dataset_size = len(np.unique(np.concatenate(indices_by_rank)))
+        if any(len(np.unique(indices)) == dataset_size for indices in indices_by_rank):
+            continue  # The evaluation is not split: one rank evaluates the whole dataset.
+        if evaluated == dataset_size:
             verdict = Passed()
             continue
-        padded = f"{scored:,} samples between them, but the set has {samples:,}"
-        if not may_drop_repeats(run, readings[0], samples):
-            evidence = f"The ranks score {padded}: the sampler pads it with repeats."
-            return Finding(WARNING, readings[0].built_at, evidence, FIX)
-        return NotChecked(f"the ranks score {padded}; the script may drop the repeats later")
+        padded = f"{evaluated:,} samples in total, but the dataset has {dataset_size:,}"
+        if not may_drop_duplicates(run, loader_passes[0], dataset_size):
+            evidence = f"The ranks evaluate {padded}: the sampler pads it with duplicates."
+            return Finding(WARNING, loader_passes[0].created_at, evidence, FIX)
+        return NotChecked(f"the ranks evaluate {padded}; the script may drop the duplicates later")
     return verdict
 
 
-def may_drop_repeats(run: Run, reading: Reading, samples: int) -> bool:
-    """It gathers the results, or it arrives at the true count."""
-    since = dropwhile(lambda event: event is not reading, run.ranks[0].events)
-    for event in takewhile(lambda e: e is reading or not isinstance(e, Reading | Step), since):
+def may_drop_duplicates(run: Run, loader_pass: LoaderPass, dataset_size: int) -> bool:
+    """Whether the script gathers its results, or all-reduces to the true sample count."""
+    later_events = dropwhile(lambda event: event is not loader_pass, run.ranks[0].events)
+    for event in takewhile(
+        lambda event: event is loader_pass or not isinstance(event, LoaderPass | Step), later_events
+    ):
         if isinstance(event, Collective) and "gather" in event.name:
             return True
-        if isinstance(event, Totals) and samples in event.values:
-            return not any(value > samples and value % 1 == 0 for value in event.values)
+        if isinstance(event, ReducedValues) and dataset_size in event.values:
+            return not any(value > dataset_size and value % 1 == 0 for value in event.values)
     return False

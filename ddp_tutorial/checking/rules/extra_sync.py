@@ -1,27 +1,30 @@
-"""The gradients are all-reduced several times for one step."""
+"""The gradients are all-reduced more than once per optimizer step."""
 
-from ddp_tutorial.checking.evidence import Run
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
 
 LESSON = "11"
 FIX = (
-    "Put all forward and backward passes of a step but the last inside `with model.no_sync():`. "
-    "Or add the losses up, and call backward() once."
+    "Run every micro-batch except the last inside `with model.no_sync():`, including its forward "
+    "pass. Or add up the losses and call backward() once."
 )
-FIX_BY_HAND = "All-reduce once, after the step's last backward(). With DDP, leave it to DDP."
+FIX_MANUAL_ALL_REDUCE = (
+    "All-reduce the gradients once, after the step's last backward(). If you use DDP, it already "
+    "does this."
+)
 
 
-def judge(run: Run) -> Verdict:
+def check(run: Run) -> Verdict:
     verdict: Verdict = NotChecked("no all-reduce of a gradient was seen")
     for steps in run.steps_by_optimizer:
-        synced = [first for first, *_ in steps if first.syncs]
-        wasteful = [step for step in synced if step.syncs != 1]
+        synced = [first for first, *_ in steps if first.all_reduces]
+        wasteful = [step for step in synced if step.all_reduces != 1]
         if len(wasteful) > len(synced) / 2:
             step = wasteful[len(wasteful) // 2]
-            evidence = f"The gradients are all-reduced {step.syncs} times for one step."
-            place = step.losses[0].place if step.losses else step.place
+            evidence = f"The gradients are all-reduced {step.all_reduces} times per optimizer step."
+            location = step.losses[0].location if step.losses else step.location
             is_by_ddp = step.has_ddp and len(step.losses) > 1
-            return Finding(WARNING, place, evidence, FIX if is_by_ddp else FIX_BY_HAND)
+            return Finding(WARNING, location, evidence, FIX if is_by_ddp else FIX_MANUAL_ALL_REDUCE)
         if synced:
             verdict = Passed()
     return verdict

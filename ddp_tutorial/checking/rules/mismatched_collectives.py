@@ -4,16 +4,16 @@ import os
 from collections import defaultdict
 
 from ddp_tutorial.checking.divergence import Divergence
-from ddp_tutorial.checking.events import Collective, Place, Standing
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.job import Ending
+from ddp_tutorial.checking.events import Collective, Location, Stalled
+from ddp_tutorial.checking.job import StopReason
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
     FAULT,
     Finding,
     NotChecked,
     Passed,
     Verdict,
-    name_ranks,
+    format_ranks,
 )
 
 LESSON = "12"
@@ -23,72 +23,79 @@ FIX = (
 )
 
 
-def judge(run: Run) -> Verdict:
-    if run.divergence and run.all_ended_well:
-        return NotChecked("the ranks made different calls, and yet all of them finished")
+def check(run: Run) -> Verdict:
+    if run.divergence and run.all_ranks_succeeded:
+        return NotChecked("the ranks made different collective calls, but all of them finished")
     if run.divergence:
-        evidence = f"The ranks part ways at their collective number {run.divergence.index + 1}:"
-        lines = [evidence, *describe(run.divergence)]
-        return Finding(FAULT, odd_one_out(run.divergence), "\n".join(lines), FIX)
-    if run.ending is Ending.HUNG and not run.has_dead_rank:
+        evidence = (
+            f"The ranks make different calls at collective number {run.divergence.index + 1}:"
+        )
+        lines = [evidence, *describe_divergence(run.divergence)]
+        return Finding(FAULT, rarest_call_location(run.divergence), "\n".join(lines), FIX)
+    if run.stop_reason is StopReason.HUNG and not run.has_dead_rank:
         return describe_hang(run)
-    if not any(rank.all(Collective) for rank in run.ranks):
+    if not any(rank.events_of(Collective) for rank in run.ranks):
         return NotChecked("the script made no collective call")
-    if not run.all_ended_well:
-        return NotChecked("the run did not reach its end")
+    if not run.all_ranks_succeeded:
+        return NotChecked("the script did not run to completion")
     return Passed()
 
 
-def judge_joining(run: Run) -> Finding | None:
-    """Two processes claim one rank, so all wait for ever for the rank that nobody claims."""
-    joinings = [record.joining for record in run.records.joined()]
-    are_all_there = len(joinings) == run.plan.processes > 1
-    if not (are_all_there and run.ending is Ending.HUNG and run.size < len(joinings)):
+def check_duplicate_ranks(run: Run) -> Finding | None:
+    """Detect a hang at start-up because two processes use one rank and another rank is missing."""
+    group_inits = [log.group_init for log in run.logs.initialized()]
+    all_initialized = len(group_inits) == run.plan.process_count > 1
+    if not (
+        all_initialized and run.stop_reason is StopReason.HUNG and run.world_size < len(group_inits)
+    ):
         return None
-    if any(joining.size != len(joinings) for joining in joinings):
+    if any(group_init.world_size != len(group_inits) for group_init in group_inits):
         return None
     evidence = (
-        f"The job hangs as it starts: it waits for {len(joinings)} ranks, but its processes call "
-        f"themselves only {name_ranks({joining.rank for joining in joinings})}."
+        f"The job hangs in init_process_group: it waits for {len(group_inits)} ranks, but its "
+        f"processes join only as {format_ranks({init.rank for init in group_inits})}."
     )
-    fix = "Join with the global rank, not the local one. For a one-node job, check with --nodes 1."
-    return Finding(FAULT, joinings[0].place, evidence, fix)
+    fix = (
+        "Pass the global rank, not the local rank. If the script is meant for one node, check it "
+        "with --nodes 1."
+    )
+    return Finding(FAULT, group_inits[0].location, evidence, fix)
 
 
-def cite_trail(trail: tuple[Place, ...]) -> str:
-    return ", from ".join(f"{os.path.basename(file)}:{line}" for file, line in trail)
+def format_stack(stack: tuple[Location, ...]) -> str:
+    return ", from ".join(f"{os.path.basename(file)}:{line}" for file, line in stack)
 
 
-def describe(divergence: Divergence) -> list[str]:
+def describe_divergence(divergence: Divergence) -> list[str]:
     groups = defaultdict(list)
     for rank, call in divergence.calls.items():
         if call is None:
             groups["the end of the script"].append(rank)
         else:
             contents = f" of {call.contents}" if call.contents else ""
-            groups[f"{call.name}{contents} at {cite_trail(call.trail)}"].append(rank)
-    return [f"  {name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
+            groups[f"{call.name}{contents} at {format_stack(call.stack)}"].append(rank)
+    return [f"  {format_ranks(ranks)}: {text}" for text, ranks in groups.items()]
 
 
-def odd_one_out(divergence: Divergence) -> Place:
-    """The call that the fewest ranks made. Of two, the script's own and not DDP's."""
+def rarest_call_location(divergence: Divergence) -> Location:
+    """Locate the call that the fewest ranks made. In a tie, prefer the script's call to DDP's."""
     calls = [call for call in divergence.calls.values() if call]
 
-    def commonness(call: Collective) -> tuple[int, bool]:
-        return sum(other.trail == call.trail for other in calls), call.name.startswith("DDP")
+    def frequency(call: Collective) -> tuple[int, bool]:
+        return sum(other.stack == call.stack for other in calls), call.name.startswith("DDP")
 
-    return min(calls, key=commonness).trail[0]
+    return min(calls, key=frequency).stack[0]
 
 
 def describe_hang(run: Run) -> Finding:
-    groups, places = defaultdict(list), []
+    groups, locations = defaultdict(list), []
     for rank in run.ranks:
-        standing = rank.last(Standing)
-        if rank.ended_well or standing is None:
+        stall = rank.last_event(Stalled)
+        if rank.succeeded or stall is None:
             groups["the end of the script"].append(rank.rank)
         else:
-            groups[cite_trail(standing.trail)].append(rank.rank)
-            places.append(standing.trail[0])
-    lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
-    evidence = "\n".join(["The job hangs, with each rank waiting for another:", *lines])
-    return Finding(FAULT, min(places, key=places.count), evidence, FIX)
+            groups[format_stack(stall.stack)].append(rank.rank)
+            locations.append(stall.stack[0])
+    lines = [f"  {format_ranks(ranks)}: {text}" for text, ranks in groups.items()]
+    evidence = "\n".join(["The job deadlocks, with each rank waiting for another:", *lines])
+    return Finding(FAULT, min(locations, key=locations.count), evidence, FIX)

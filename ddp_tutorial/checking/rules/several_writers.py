@@ -2,42 +2,44 @@
 
 from collections import defaultdict
 
-from ddp_tutorial.checking.events import Saved
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.job import Ending
+from ddp_tutorial.checking.events import CheckpointSaved
+from ddp_tutorial.checking.job import StopReason
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
     FAULT,
     Finding,
     NotChecked,
     Passed,
     Verdict,
-    name_ranks,
-    sentence,
-    short_name,
+    capitalize_first,
+    display_path,
+    format_ranks,
 )
 
 LESSON = "04"
 
 
-def judge(run: Run) -> Verdict:
-    writers: dict[str, dict[int, Saved]] = defaultdict(dict)
+def check(run: Run) -> Verdict:
+    writers: dict[str, dict[int, CheckpointSaved]] = defaultdict(dict)
     for rank in run.ranks:
-        for save in rank.all(Saved):
-            if save.after_training_began:  # Earlier, it is more likely a cache of the data.
+        for save in rank.events_of(CheckpointSaved):
+            if save.after_training_began:  # A file saved before training is probably a data cache.
                 writers[save.path].setdefault(rank.rank, save)
     if not writers:
         return NotChecked("no checkpoint was saved")
     for path, saves in writers.items():
         if len(saves) > 1:
             evidence = (
-                f"{sentence(name_ranks(saves))} wrote {short_name(path)}. On a shared disk, their "
-                "writes can mix and leave a file that does not load."
+                f"{capitalize_first(format_ranks(saves))} each wrote {display_path(path)}. On a "
+                "shared file system, concurrent writes can corrupt the file."
             )
-            nodes = {rank.joining.node for rank in run.ranks if rank.rank in saves}
-            fix = "Save only where dist.get_rank() == 0."
+            nodes = {rank.group_init.node for rank in run.ranks if rank.rank in saves}
+            fix = "Save only if dist.get_rank() == 0."
             if len(nodes) == len(saves):
-                fix += " The local rank is 0 once on every node."
-            return Finding(FAULT, next(iter(saves.values())).place, evidence, fix)
-    if not run.all_ended_well and run.ending is not Ending.PLENTY:
-        return NotChecked("the run ended before every rank had passed the save")
+                fix += (
+                    " Testing the local rank is not enough, because every node has a local rank 0."
+                )
+            return Finding(FAULT, next(iter(saves.values())).location, evidence, fix)
+    if not run.all_ranks_succeeded and run.stop_reason is not StopReason.STEP_LIMIT:
+        return NotChecked("the run ended before every rank had got past the save")
     return Passed()

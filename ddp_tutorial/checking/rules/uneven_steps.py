@@ -1,116 +1,136 @@
-"""Some ranks have more steps in an epoch than others, and wait for ever in the extra ones."""
+"""Some ranks have more steps in an epoch than others, and hang in the extra steps."""
 
 from collections import defaultdict
 
 from ddp_tutorial.checking.divergence import Divergence
-from ddp_tutorial.checking.events import Collective, LoopEnded, Visit
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.records import Record
-from ddp_tutorial.checking.rules.mismatched_collectives import describe
+from ddp_tutorial.checking.event_logs import EventLog
+from ddp_tutorial.checking.events import Collective, LoopEnded, LoopRun
+from ddp_tutorial.checking.rules.mismatched_collectives import describe_divergence
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
     FAULT,
     Finding,
     NotChecked,
     Passed,
     Verdict,
-    cite,
-    name_ranks,
+    format_location,
+    format_ranks,
 )
 
 LESSON = "12"
 FIX = (
-    "Give all ranks the same number of batches, and let none skip one. A DistributedSampler does "
-    "the first. Or agree on the smallest count with an all-reduce, or loop inside model.join()."
+    "Give all ranks the same number of batches, as DistributedSampler does, and do not skip any. "
+    "Or all-reduce the minimum batch count and stop there, or run the loop inside `with "
+    "model.join():`."
 )
 
 
-def judge(run: Run) -> Verdict:
+def check(run: Run) -> Verdict:
     if run.noted("Join"):
-        return Passed() if run.all_ended_well else NotChecked("the run did not reach its end")
-    if run.divergence and (finding := as_it_happened(run, run.divergence)):
+        return (
+            Passed()
+            if run.all_ranks_succeeded
+            else NotChecked("the script did not run to completion")
+        )
+    if run.divergence and (finding := check_observed_hang(run, run.divergence)):
         return finding
-    foreseen = as_foreseen(run)
-    if isinstance(foreseen, Finding):
-        return foreseen
+    predicted = check_truncated_loops(run)
+    if isinstance(predicted, Finding):
+        return predicted
     if not run.steps:
         return NotChecked("no step was taken")
-    if not run.all_ended_well:
-        return NotChecked("the run did not reach its end")
-    return foreseen
+    if not run.all_ranks_succeeded:
+        return NotChecked("the script did not run to completion")
+    return predicted
 
 
-def list_counts(counts: list[int]) -> str:
+def format_counts(counts: list[int]) -> str:
     groups = defaultdict(list)
     for rank, count in enumerate(counts):
         groups[count].append(rank)
-    return ", and ".join(f"{count:,} on {name_ranks(ranks)}" for count, ranks in groups.items())
+    return ", and ".join(f"{count:,} on {format_ranks(ranks)}" for count, ranks in groups.items())
 
 
-def talking_turns(calls: list[Collective]) -> dict[Visit, set[int]]:
-    """For each loop, the turns in which a collective was called."""
-    turns = defaultdict(set)
+def iterations_with_collectives(calls: list[Collective]) -> dict[LoopRun, set[int]]:
+    """For each loop, return the iterations in which a collective was called."""
+    iterations = defaultdict(set)
     for call in calls:
-        for visit, turn in call.turns.items():
-            turns[visit].add(turn)
-    return turns
+        for loop_run, iteration in call.iterations.items():
+            iterations[loop_run].add(iteration)
+    return iterations
 
 
-def as_it_happened(run: Run, divergence: Divergence) -> Finding | None:
-    calls = [rank.all(Collective)[: divergence.index + 1] for rank in run.ranks]
-    turns = [talking_turns(own) for own in calls]
-    for visit in turns[0]:
-        counts = [len(own.get(visit, ())) for own in turns]
+def check_observed_hang(run: Run, divergence: Divergence) -> Finding | None:
+    calls = [rank.events_of(Collective)[: divergence.index + 1] for rank in run.ranks]
+    iterations = [iterations_with_collectives(rank_calls) for rank_calls in calls]
+    for loop_run in iterations[0]:
+        counts = [len(by_loop.get(loop_run, ())) for by_loop in iterations]
         if min(counts) in (0, max(counts)):
             continue
-        for rank, own, count in zip(run.ranks, calls, counts):
-            has_left = visit not in own[-1].turns or (
-                rank.ended_well and len(own) <= divergence.index
-            )
+        for rank, rank_calls, count in zip(run.ranks, calls, counts):
+            has_finished = rank.succeeded and len(rank_calls) <= divergence.index
+            has_left = loop_run not in rank_calls[-1].iterations or has_finished
             if count == min(counts) and has_left:
                 evidence = (
-                    f"This loop's count of steps was {list_counts(counts)}. So the job hangs:"
+                    f"The number of steps in this loop was {format_counts(counts)}, so the job "
+                    "hangs:"
                 )
                 return Finding(
-                    FAULT, visit.place, "\n".join([evidence, *describe(divergence)]), FIX
+                    FAULT,
+                    loop_run.location,
+                    "\n".join([evidence, *describe_divergence(divergence)]),
+                    FIX,
                 )
     return None
 
 
-def innermost_loops(rank: Record) -> dict[Visit, LoopEnded]:
-    return {loop.visit: loop for loop in rank.all(LoopEnded) if loop.is_innermost}
+def innermost_loops(rank: EventLog) -> dict[LoopRun, LoopEnded]:
+    return {loop.loop_run: loop for loop in rank.events_of(LoopEnded) if loop.is_innermost}
 
 
-def as_foreseen(run: Run) -> Verdict:
-    """What would have happened in the loops that we cut."""
+def check_truncated_loops(run: Run) -> Verdict:
+    """Predict whether the truncated loops would have hung if they had run in full."""
     by_rank = [innermost_loops(rank) for rank in run.ranks]
-    turns = talking_turns(run.ranks[0].all(Collective))
+    iterations = iterations_with_collectives(run.ranks[0].events_of(Collective))
     verdict: Verdict = Passed()
-    for visit, first in by_rank[0].items():
-        loops = [own[visit] for own in by_rank if visit in own]
-        if len(loops) < run.size or not any(loop.was_cut for loop in loops):
+    for loop_run, first in by_rank[0].items():
+        loops = [rank_loops[loop_run] for rank_loops in by_rank if loop_run in rank_loops]
+        if len(loops) < run.world_size or not any(loop.was_truncated for loop in loops):
             continue
         lengths = [loop.length for loop in loops if loop.length is not None]
-        if len(lengths) < run.size:
+        if len(lengths) < run.world_size:
             verdict = NotChecked(
-                f"the loop at {cite(visit.place)} was cut, and has no known length"
+                f"the loop at {format_location(loop_run.location)} was shortened, and its full "
+                "length is unknown"
             )
         elif len(set(lengths)) > 1:
-            always_talks = len(turns.get(visit, ())) >= first.turns
-            if first.may_end_early or run.noted("agreed on a minimum") or not always_talks:
-                verdict = NotChecked("the ranks' epochs differ in length, but may end together")
+            syncs_every_iteration = len(iterations.get(loop_run, ())) >= first.iterations
+            if (
+                first.may_end_early
+                or run.noted("all-reduced a minimum")
+                or not syncs_every_iteration
+            ):
+                verdict = NotChecked(
+                    "the ranks have different numbers of batches, but the script may stop them "
+                    "together"
+                )
                 continue
             evidence = (
-                f"An epoch's count of batches is {list_counts(lengths)}. At its end, a rank with "
-                f"more would wait for ever in {waiting_place(run.ranks[0], visit)}."
+                f"The number of batches per epoch is {format_counts(lengths)}. At the end of an "
+                "epoch, a rank with extra batches would hang in "
+                f"{describe_blocking_call(run.ranks[0], loop_run)}."
             )
-            return Finding(FAULT, visit.place, evidence, FIX)
+            return Finding(FAULT, loop_run.location, evidence, FIX)
     is_in_library = not by_rank[0]
-    lengths_read = {reading.length for epoch in run.epochs[:1] for reading in epoch} - {None}
-    if is_in_library and run.noted("cut") and len(lengths_read) != 1:
-        return NotChecked("the epochs were cut, and their lengths are unknown or unequal")
+    lengths_read = {loader_pass.length for epoch in run.epochs[:1] for loader_pass in epoch}
+    lengths_read.discard(None)
+    if is_in_library and run.noted("truncated") and len(lengths_read) != 1:
+        return NotChecked(
+            "the epochs were shortened, and their full lengths are unknown or unequal"
+        )
     return verdict
 
 
-def waiting_place(rank: Record, visit: Visit) -> str:
-    call = next(call for call in rank.all(Collective) if visit in call.turns)
-    return f"{call.name} at {cite(call.trail[0])}"
+def describe_blocking_call(rank: EventLog, loop_run: LoopRun) -> str:
+    call = next(call for call in rank.events_of(Collective) if loop_run in call.iterations)
+    return f"{call.name} at {format_location(call.stack[0])}"

@@ -1,24 +1,31 @@
 """A checkpoint holds the DDP wrapper's keys, so a plain model cannot load it."""
 
-from ddp_tutorial.checking.events import Saved
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict, short_name
+from ddp_tutorial.checking.events import CheckpointSaved
+from ddp_tutorial.checking.run import Run
+from ddp_tutorial.checking.verdicts import (
+    WARNING,
+    Finding,
+    NotChecked,
+    Passed,
+    Verdict,
+    display_path,
+)
 
 LESSON = "04"
 
 
-def judge(run: Run) -> Verdict:
-    saves = [save for rank in run.ranks for save in rank.all(Saved)]
+def check(run: Run) -> Verdict:
+    saves = [save for rank in run.ranks for save in rank.events_of(CheckpointSaved)]
     for save in saves:
         if save.has_wrapper_keys:
             evidence = (
-                f"The weights in {short_name(save.path)} are named `module.…`, after the DDP "
-                "wrapper. A plain model will not load them."
+                f"The keys in {display_path(save.path)} start with `module.`, because they come "
+                "from the DDP wrapper. An unwrapped model cannot load them."
             )
-            fix = "Save the model inside: ddp_model.module.state_dict()."
-            return Finding(WARNING, save.place, evidence, fix)
+            fix = "Save the unwrapped model: ddp_model.module.state_dict()."
+            return Finding(WARNING, save.location, evidence, fix)
     if any(save.has_wrapper_keys is False for save in saves):
         return Passed()
     return NotChecked(
-        "no state dict was seen in what was saved" if saves else "no checkpoint was saved"
+        "no state dict was found in the saved files" if saves else "no checkpoint was saved"
     )

@@ -1,65 +1,73 @@
-"""Two ranks take one GPU, or a rank takes one that its node lacks."""
+"""Two ranks use the same GPU, or a rank uses a GPU that its node does not have."""
 
 from collections import defaultdict
 
-from ddp_tutorial.checking.events import ChoseGpu, UsedGpu
-from ddp_tutorial.checking.evidence import Run
+from ddp_tutorial.checking.events import GpuSelected, GpuUsed
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
     FAULT,
     Finding,
     NotChecked,
     Passed,
     Verdict,
-    counted,
-    name_ranks,
-    sentence,
+    capitalize_first,
+    format_ranks,
+    pluralize,
 )
 
 LESSON = "05"
-USE_LOCAL_RANK = "Number the GPU by the local rank: the global one goes on counting across nodes."
+USE_LOCAL_RANK = "Choose the GPU by the local rank. The global rank keeps counting across nodes."
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first, and keep everything on that GPU."
 
 
-def judge(run: Run) -> Verdict:
-    homes = [{use.gpu for use in rank.all(UsedGpu) if use.holds_model} for rank in run.ranks]
-    if any(len(gpus) > 1 for gpus in homes):
+def check(run: Run) -> Verdict:
+    model_gpus = [
+        {use.gpu for use in rank.events_of(GpuUsed) if use.holds_model} for rank in run.ranks
+    ]
+    if any(len(gpus) > 1 for gpus in model_gpus):
         return NotChecked("a rank spreads its model over several GPUs")
     if finding := missing_gpu(run) or shared_gpu(run):
         return finding
-    if not all(homes):
-        return NotChecked("no model was seen to train on a GPU")
+    if not all(model_gpus):
+        return NotChecked("no model was trained on a GPU")
     return Passed()
 
 
 def missing_gpu(run: Run) -> Finding | None:
     for rank in run.ranks:
-        # A script that starts its own ranks has chosen how many GPUs it expects.
-        expected = rank.joining.size if run.plan.launcher == "python" else 0
-        on_node = max(run.plan.gpus, expected)
-        for choice in rank.all(ChoseGpu):
-            if choice.index >= max(choice.count, expected):
-                sees = counted(choice.count, "GPU")
-                evidence = f"Rank {rank.rank} asks for cuda:{choice.index}, but sees {sees}."
-                return Finding(FAULT, choice.place, evidence, USE_LOCAL_RANK)
-        for use in rank.all(UsedGpu):  # By way of CUDA_VISIBLE_DEVICES.
-            if use.gpu == str(rank.rank) and rank.rank >= on_node:
-                evidence = f"Rank {rank.rank} takes GPU {use.gpu}, but its node has {on_node}."
-                return Finding(FAULT, use.place, evidence, USE_LOCAL_RANK)
+        # A script that spawns its own ranks decides for itself how many GPUs it expects.
+        expected = rank.group_init.world_size if run.plan.launcher == "python" else 0
+        gpus_on_node = max(run.plan.gpus_per_node, expected)
+        for selection in rank.events_of(GpuSelected):
+            if selection.index >= max(selection.count, expected):
+                visible = pluralize(selection.count, "GPU")
+                evidence = (
+                    f"Rank {rank.rank} asks for cuda:{selection.index}, but sees only {visible}."
+                )
+                return Finding(FAULT, selection.location, evidence, USE_LOCAL_RANK)
+        for use in rank.events_of(GpuUsed):  # The GPU may be chosen through CUDA_VISIBLE_DEVICES.
+            if use.gpu == str(rank.rank) and rank.rank >= gpus_on_node:
+                evidence = (
+                    f"Rank {rank.rank} uses GPU {use.gpu}, but its node has only {gpus_on_node}."
+                )
+                return Finding(FAULT, use.location, evidence, USE_LOCAL_RANK)
     return None
 
 
 def shared_gpu(run: Run) -> Finding | None:
-    users: dict[tuple[int, str], dict[int, UsedGpu]] = defaultdict(dict)
+    users: dict[tuple[int, str], dict[int, GpuUsed]] = defaultdict(dict)
     for rank in run.ranks:
-        for use in rank.all(UsedGpu):
-            users[rank.joining.node, use.gpu].setdefault(rank.rank, use)
+        for use in rank.events_of(GpuUsed):
+            users[rank.group_init.node, use.gpu].setdefault(rank.rank, use)
     for (node, gpu), uses in users.items():
         if len(uses) > 1:
-            intruder = uses[max(uses)]
-            what = "their models" if intruder.holds_model else "tensors in every step"
-            evidence = f"{sentence(name_ranks(uses))} put {what} on GPU {gpu} of node {node}."
+            last_use = uses[max(uses)]
+            what = "their models" if last_use.holds_model else "tensors in every step"
+            evidence = (
+                f"{capitalize_first(format_ranks(uses))} put {what} on GPU {gpu} of node {node}."
+            )
             fix = SET_DEVICE
             if run.plan.launcher == "slurm":
-                fix += " (If srun shows each task only its own GPU, this is no fault.)"
-            return Finding(FAULT, intruder.place, evidence, fix)
+                fix += " (Ignore this if srun makes only one GPU visible to each task.)"
+            return Finding(FAULT, last_use.location, evidence, fix)
     return None

@@ -1,5 +1,8 @@
-"""The capstone's judge. It watches the learner's script as `ddp-tutorial check` does, and then
-holds it to what only this task knows: the data, the model, and the steps of one process."""
+"""The capstone's grader.
+
+It records the learner's script as `ddp-tutorial check` does. Because the task fixes the data and
+the model, it can also replay the same batches in one process and compare the weights.
+"""
 
 import pickle
 import runpy
@@ -11,23 +14,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_tutorial.checking.checker import observe, report_on
-from ddp_tutorial.checking.evidence import Run
-from ddp_tutorial.checking.plan import Cutting, Plan
-from ddp_tutorial.checking.rules.same_data import rows_of
-from ddp_tutorial.checking.watching.sketches import row_hashes, sketches
+from ddp_tutorial.checking.checker import build_report, record_run
+from ddp_tutorial.checking.plan import Plan, Truncation
+from ddp_tutorial.checking.recording.tensor_summaries import hash_samples, project_all
+from ddp_tutorial.checking.rules.same_data import sample_hashes_of
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.course.exercises.grading import NotYet, Wrong, grader, require, weights
 from ddp_tutorial.course.lessons import packaged_course
 
 ORIGINAL = packaged_course() / "notebooks" / "workshop" / "spirals.py"
-PATIENCE = 90
+TIMEOUT_SECONDS = 90
 AGREE = "The replicas agree"
 SPLIT = "The data is split"
 RESHUFFLED = "It is reshuffled"
-LIKE_ONE = "The result equals one process's"
+MATCHES_ONE_PROCESS = "The result equals one process's"
 ONE_WRITER = "Only one rank writes"
 LOADS = "The checkpoint loads"
-POINTS = (AGREE, SPLIT, RESHUFFLED, LIKE_ONE, ONE_WRITER, LOADS)
+CRITERIA = (AGREE, SPLIT, RESHUFFLED, MATCHES_ONE_PROCESS, ONE_WRITER, LOADS)
 
 
 @grader
@@ -44,62 +47,69 @@ def capstone(answer: str | Path) -> str:
             nodes=1,
             nproc_per_node=2,
             launcher="torchrun",
-            timeout=PATIENCE,
-            cutting=Cutting.NEVER,
+            timeout=TIMEOUT_SECONDS,
+            truncation=Truncation.NONE,
         )
-        with observe(plan) as run:
-            report = report_on(run)
+        with record_run(plan) as run:
+            report = build_report(run)
             found = {finding["rule"] for finding in report["findings"]}
-            if not (run.all_ended_well and run.steps and report.exit_code != 2):
-                raise Wrong(f"Your script did not train to its end on two ranks.\n\n{report}")
-            points = examine(run, found, run.written(checkpoint))
-    lines = [f"✗ {point}: {fault}" if fault else f"✓ {point}" for point, fault in points.items()]
+            if not (run.all_ranks_succeeded and run.steps and report.exit_code != 2):
+                raise Wrong(f"Your script did not finish training on two ranks.\n\n{report}")
+            problems = grade(run, found, run.overlay_path(checkpoint))
+    lines = [
+        f"✗ {criterion}: {problem}" if problem else f"✓ {criterion}"
+        for criterion, problem in problems.items()
+    ]
     if "wrong-gpu" in found:
-        lines.append("On GPUs, both ranks would take the same one. Choose it by the local rank.")
+        lines.append(
+            "On GPUs, both ranks would use the same device. Choose the GPU by the local rank."
+        )
     summary = "\n".join(["", *lines])
-    require(not any(points.values()), summary)
+    require(not any(problems.values()), summary)
     return summary
 
 
-def examine(run: Run, found: set[str], checkpoint: Path) -> dict[str, str]:
-    """For each point, what is wrong; nothing if it holds."""
+def grade(run: Run, found: set[str], checkpoint: Path) -> dict[str, str]:
+    """Map each criterion to a description of the problem, or to "" if the script meets it."""
     original = runpy.run_path(str(ORIGINAL))
     points, _ = original["make_data"]().tensors
-    number_of = {row_hashes(point[None])[0]: number for number, point in enumerate(points)}
-    hashes = [list(chain(*map(rows_of, step))) for step in run.steps]
+    index_of = {hash_samples(point[None])[0]: index for index, point in enumerate(points)}
+    hashes = [list(chain(*map(sample_hashes_of, step))) for step in run.steps]
     require(
-        all(batch and number_of.keys() >= set(batch) for batch in hashes),
-        "The model was given something other than the script's points. Keep the data as it is.",
+        all(batch and index_of.keys() >= set(batch) for batch in hashes),
+        "The model received inputs that are not in the original dataset. Keep the data as it is.",
     )
-    batches = [[number_of[row] for row in batch] for batch in hashes]
+    batches = [[index_of[sample] for sample in batch] for batch in hashes]
 
-    faults = dict.fromkeys(POINTS, "")
+    problems = dict.fromkeys(CRITERIA, "")
     if "replicas-differ" in found:
-        faults[AGREE] = "they ended apart. Does every forward pass go through DDP?"
+        problems[AGREE] = "the ranks' weights diverged. Does every forward pass go through DDP?"
     first_epoch = list(chain(*batches))[: len(points)]
     if sorted(first_epoch) != list(range(len(points))):
-        faults[SPLIT] = "in an epoch, some samples were seen twice or never."
-    steps_an_epoch = max(1, len(points) // len(batches[0]))
-    if "same-order" in found or batches[:1] == batches[steps_an_epoch : steps_an_epoch + 1]:
-        faults[RESHUFFLED] = "two epochs had the same order."
-    model, faults[LIKE_ONE] = compare_with_one_process(run, batches, original)
+        problems[SPLIT] = "in one epoch, some samples were seen twice or not at all."
+    steps_per_epoch = max(1, len(points) // len(batches[0]))
+    if "same-order" in found or batches[:1] == batches[steps_per_epoch : steps_per_epoch + 1]:
+        problems[RESHUFFLED] = "two epochs had the same order."
+    model, problems[MATCHES_ONE_PROCESS] = compare_with_one_process(run, batches, original)
     if "several-writers" in found:
-        faults[ONE_WRITER] = "both ranks saved the checkpoint."
+        problems[ONE_WRITER] = "both ranks saved the checkpoint."
     elif not checkpoint.exists():
-        faults[ONE_WRITER] = "no rank saved to the path on the command line."
-    faults[LOADS] = checkpoint_fault(checkpoint, model, knows_weights=not faults[LIKE_ONE])
-    return faults
+        problems[ONE_WRITER] = "no rank saved to the path given on the command line."
+    problems[LOADS] = checkpoint_problem(
+        checkpoint, model, knows_weights=not problems[MATCHES_ONE_PROCESS]
+    )
+    return problems
 
 
 def compare_with_one_process(
     run: Run, batches: list[list[int]], original: dict[str, Any]
 ) -> tuple[torch.nn.Module, str]:
-    """Train on the very batches that the ranks had between them. Returns the model, and a fault."""
+    """Train in one process on the ranks' global batches. Return the model and any problem."""
     points, labels = original["make_data"]().tensors
     with torch.random.fork_rng(devices=[]):
         model, optimizer = original["make_model_and_optimizer"]()
     for batch in batches:
-        before_last_step = sketches(list(model.parameters()))
+        before_last_step = project_all(list(model.parameters()))
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(points[batch]), labels[batch]).backward()
         optimizer.step()
@@ -107,24 +117,27 @@ def compare_with_one_process(
     batch_size, epochs = original["BATCH_SIZE"], original["EPOCHS"]
     steps = epochs * len(points) // batch_size
     if len(batches[0]) != batch_size:
-        return model, f"the global batch is {len(batches[0])}, not {batch_size}."
-    # Added up, so that the order in which a script lists its weights does not matter.
-    theirs, ours = run.steps[-1][0].weights.sum(axis=0), before_last_step.sum(axis=0)
-    if not np.allclose(theirs, ours, atol=2e-3):
-        return model, "the same batches give it other weights. Are gradients averaged, once?"
+        return model, f"the global batch size is {len(batches[0])}, but should be {batch_size}."
+    # Sum over the parameters, so that their order in the script does not matter.
+    actual, expected = run.steps[-1][0].weights.sum(axis=0), before_last_step.sum(axis=0)
+    if not np.allclose(actual, expected, atol=2e-3):
+        return model, (
+            "one process reaches different weights on the same batches. Are the gradients "
+            "averaged exactly once?"
+        )
     if len(batches) != steps:
-        return model, f"it took {len(batches)} steps, but {epochs} epochs have {steps}."
+        return model, f"the script took {len(batches)} steps, but {epochs} epochs have {steps}."
     return model, ""
 
 
-def checkpoint_fault(checkpoint: Path, model: torch.nn.Module, knows_weights: bool) -> str:
+def checkpoint_problem(checkpoint: Path, model: torch.nn.Module, knows_weights: bool) -> str:
     if not checkpoint.exists():
-        return "there is none."
+        return "no checkpoint was saved."
     trained = weights(model).clone()
     try:
         model.load_state_dict(torch.load(checkpoint, weights_only=True))
     except (OSError, RuntimeError, TypeError, EOFError, pickle.UnpicklingError):
-        return "a plain model cannot load it. Did you save the wrapper?"
+        return "an unwrapped model cannot load it. Did you save the DDP wrapper's state dict?"
     if knows_weights and not torch.allclose(weights(model), trained, atol=1e-4):
         return "it does not hold the trained weights. Save after the last step."
     return ""

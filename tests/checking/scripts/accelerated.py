@@ -21,21 +21,21 @@ def main():
         model, optimizer, make_loader(256, shuffle=True), make_loader(50, shuffle=False)
     )
 
-    for _ in range(3):
+    for _ in range(2):
         for inputs, labels in train_loader:
             optimizer.zero_grad()
             accelerator.backward(nn.functional.cross_entropy(model(inputs), labels))
             optimizer.step()
 
     model.eval()
-    hits = []
+    correct = []
     for inputs, labels in test_loader:
         with torch.no_grad():
-            guesses = model(inputs).argmax(dim=1)
-        # The last batch is padded with repeats, which this drops.
-        guesses, labels = accelerator.gather_for_metrics((guesses, labels))
-        hits += (guesses == labels).tolist()
-    accelerator.print("Accuracy:", sum(hits) / len(hits))
+            predictions = model(inputs).argmax(dim=1)
+        # The last batch is padded with duplicates, which this call drops.
+        predictions, labels = accelerator.gather_for_metrics((predictions, labels))
+        correct += (predictions == labels).tolist()
+    accelerator.print("Accuracy:", sum(correct) / len(correct))
     accelerator.save(accelerator.unwrap_model(model).state_dict(), "model.pt")
     accelerator.end_training()
 

@@ -29,11 +29,11 @@ def train_epoch(model, loader, optimizer):
 @torch.no_grad()
 def evaluate(model, dataset):
     model.eval()
-    mine = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    local_indices = range(dist.get_rank(), len(dataset), dist.get_world_size())
     counts = torch.zeros(2, device="cuda")
-    for images, answers in DataLoader(dataset, BATCH, sampler=mine):
-        counts[0] += (model(images.cuda()).argmax(dim=1) == answers.cuda()).sum()
-        counts[1] += len(answers)
+    for images, targets in DataLoader(dataset, BATCH, sampler=local_indices):
+        counts[0] += (model(images.cuda()).argmax(dim=1) == targets.cuda()).sum()
+        counts[1] += len(targets)
     dist.all_reduce(counts)
     return (counts[0] / counts[1]).item()
 
@@ -53,7 +53,7 @@ def main():
     sampler = DistributedSampler(train_set, num_replicas=size, rank=rank)
     loader = DataLoader(train_set, BATCH, sampler=sampler, pin_memory=True)
 
-    for epoch in range(3):
+    for epoch in range(2):
         sampler.set_epoch(epoch)
         train_epoch(ddp_model, loader, optimizer)
 

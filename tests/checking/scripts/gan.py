@@ -26,7 +26,7 @@ def main():
     sampler = DistributedSampler(points)
     loader = DataLoader(points, batch_size=16, sampler=sampler)
 
-    for epoch in range(3):
+    for epoch in range(2):
         sampler.set_epoch(epoch)
         for real in loader:
             fake = generator(torch.randn(len(real), 4, device="cuda"))
@@ -37,7 +37,7 @@ def main():
             critic_optimizer.step()
 
             generator_optimizer.zero_grad()
-            # The bare critic: these gradients of its are thrown away, so need no all-reduce.
+            # Bypass DDP: the critic's gradients from this pass are discarded anyway.
             softplus(-critic.module(fake)).mean().backward()
             generator_optimizer.step()
 

@@ -1,4 +1,4 @@
-"""A convolutional network that srun starts. One seed is enough, for it draws no noise."""
+"""A convolutional network that srun starts. It has no dropout, so one seed is enough."""
 
 import os
 
@@ -18,8 +18,8 @@ device = torch.device("cuda", local_rank)
 
 def train():
     torch.manual_seed(0)
-    pictures = torch.randn(256, 1, 6, 6)
-    dataset = TensorDataset(pictures, pictures.mean(dim=(2, 3)))
+    data = torch.randn(256, 1, 6, 6)
+    dataset = TensorDataset(data, data.mean(dim=(2, 3)))
     sampler = DistributedSampler(dataset, num_replicas=size, rank=rank, shuffle=True)
     loader = DataLoader(dataset, BATCH, sampler=sampler)
 
@@ -30,7 +30,7 @@ def train():
     optimizer = torch.optim.SGD(weights, lr=0.01, momentum=0.9)
     criterion = nn.MSELoss()
 
-    for epoch in range(3):
+    for epoch in range(2):
         sampler.set_epoch(epoch)
         for images, brightness in loader:
             loss = criterion(model(images.to(device)), brightness.to(device))

@@ -17,7 +17,7 @@ def train(gpu):
     loader = DataLoader(pairs, batch_size=16, sampler=DistributedSampler(pairs))
     model = DistributedDataParallel(nn.Linear(8, 1).to(gpu), device_ids=[gpu])
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for epoch in range(3):
+    for epoch in range(2):
         loader.sampler.set_epoch(epoch)
         for points, sums in loader:
             optimizer.zero_grad()

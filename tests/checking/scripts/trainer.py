@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 WORDS = 50
 TRAINING_TEXTS = 256
-VALIDATION_TEXTS = 48  # Divides among the ranks, so the sampler pads nothing.
+VALIDATION_TEXTS = 48  # Divisible by the world size, so the sampler adds no padding.
 
 
 class Texts(Dataset):
-    """Made on demand, so that a huge data set costs nothing."""
+    """Samples are generated on demand, so that a huge dataset costs nothing."""
 
     def __init__(self, first, count):
         self.first, self.count = first, count
@@ -37,8 +37,8 @@ class LanguageModel(nn.Module):
         self.head = nn.Linear(16, WORDS)
 
     def forward(self, tokens, targets):
-        scores = self.head(self.dropout(self.embedding(tokens)))
-        return {"loss": nn.functional.cross_entropy(scores.flatten(0, 1), targets.flatten())}
+        logits = self.head(self.dropout(self.embedding(tokens)))
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())}
 
 
 class Trainer:
@@ -97,5 +97,5 @@ class Trainer:
 
 if __name__ == "__main__":
     dist.init_process_group(backend="nccl")
-    Trainer().fit(epochs=3)
+    Trainer().fit(epochs=2)
     dist.destroy_process_group()

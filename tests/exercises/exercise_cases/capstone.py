@@ -1,4 +1,4 @@
-"""A second right answer to the capstone, with no DDP, no sampler and no loader."""
+"""A second correct solution to the capstone, without DDP, a sampler or a DataLoader."""
 
 import sys
 
@@ -29,8 +29,10 @@ def main(checkpoint):
         order = torch.randperm(len(points))
         dist.broadcast(order, src=0)
         for batch in order.split(BATCH_SIZE):
-            mine = batch.chunk(size)[rank]
-            total = nn.functional.cross_entropy(model(points[mine]), labels[mine], reduction="sum")
+            local_batch = batch.chunk(size)[rank]
+            total = nn.functional.cross_entropy(
+                model(points[local_batch]), labels[local_batch], reduction="sum"
+            )
             (total / BATCH_SIZE).backward()
             for parameter in model.parameters():
                 dist.all_reduce(parameter.grad)

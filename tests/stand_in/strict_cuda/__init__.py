@@ -1,23 +1,25 @@
-"""The checker's stand-in for CUDA, made strict: it refuses what a real GPU would refuse.
+"""A strict version of the checker's CUDA stand-in, which rejects what a real GPU would reject.
 
-Tensors are on the CPU, and each carries the number of the GPU that it would be on. So it finds
-mixed devices, CPU tensors given to NCCL, and waits for the GPU. It runs no kernel of CUDA's and
-no line of NCCL's, and says nothing about speed or rounding. Its memory figures count tensors alone.
+Tensors stay on the CPU, and each is tagged with the GPU that it would be on. That is enough to
+detect mixed devices, CPU tensors in NCCL collectives, and host-device synchronization. No CUDA or
+NCCL code runs, so it shows nothing about speed or rounding. Its memory figures count only tensors.
 """
 
 import torch
-import torch._dynamo  # It lists torch's functions as it loads, so it must see the real ones.
+
+# Import torch._dynamo before patching, because it lists torch's functions at import time.
+import torch._dynamo
 import torch.distributed.nn
 
-from ddp_tutorial.checking.cuda.gpus import Gpus
-from ddp_tutorial.checking.cuda.modules import let_modules_run_on_cpu
-from ddp_tutorial.checking.cuda.queries import answer, answer_queries
+from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
+from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
+from ddp_tutorial.checking.cuda.queries import mock_cuda_api, mock_function
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
-from ddp_tutorial.checking.patching import around
-from strict_cuda.collectives import pretend_nccl
-from strict_cuda.operations import watch_operations
-from strict_cuda.places import USED, keep_places_in_files
-from strict_cuda.sharding import follow_sharded_weights
+from ddp_tutorial.checking.patching import intercept
+from strict_cuda.collectives import simulate_nccl
+from strict_cuda.devices import USED, keep_devices_in_files
+from strict_cuda.operations import enforce_devices
+from strict_cuda.sharding import track_sharded_weights
 
 
 def install(count):
@@ -25,35 +27,35 @@ def install(count):
         if index >= len(gpus.visible()):
             raise RuntimeError("CUDA error: invalid device ordinal")
 
-    gpus = Gpus(count, require_gpu, lambda tensor, index: require_gpu(index))
+    gpus = SimulatedGpus(count, require_gpu, lambda tensor, index: require_gpu(index))
     load = torch.load
     keep_tensors_on_cpu(gpus)
-    torch.load = load  # Here a file remembers its GPU, as a real one does.
-    keep_places_in_files(gpus)
-    answer_queries(gpus)
-    let_modules_run_on_cpu(gpus)
+    torch.load = load  # Undo the checker's patch: a saved tensor must remember its GPU.
+    keep_devices_in_files(gpus)
+    mock_cuda_api(gpus)
+    patch_modules_for_cpu(gpus)
     count_memory()
-    follow_sharded_weights(gpus)
+    track_sharded_weights(gpus)
     compute_in_low_precision()
-    pretend_nccl(gpus, watch_operations(gpus))
+    simulate_nccl(gpus, enforce_devices(gpus))
 
 
 def count_memory():
     for kind in ("allocated", "reserved"):
-        answer(torch.cuda, f"memory_{kind}", lambda device=None: USED.now)
-        answer(torch.cuda, f"max_memory_{kind}", lambda device=None: USED.peak)
-    answer(torch.cuda, "reset_peak_memory_stats", USED.forget_peak)
+        mock_function(torch.cuda, f"memory_{kind}", lambda device=None: USED.now)
+        mock_function(torch.cuda, f"max_memory_{kind}", lambda device=None: USED.peak)
+    mock_function(torch.cuda, "reset_peak_memory_stats", USED.reset_peak)
 
 
 def compute_in_low_precision():
-    """The checker lets these switch themselves off. Here their CPU forms do the work."""
+    """Run autocast and GradScaler in their CPU forms. The checker lets them disable themselves."""
 
-    @around(torch.autocast, "__init__")
-    def autocast(start, context, device_type, dtype=None, *args, **options):
+    @intercept(torch.autocast, "__init__")
+    def autocast(original, context, device_type, dtype=None, *args, **kwargs):
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.float16
-        start(context, device_type, dtype, *args, **options)
+        original(context, device_type, dtype, *args, **kwargs)
 
-    @around(torch.amp.GradScaler, "__init__")
-    def scaler(start, scaler, device="cuda", *args, **options):
-        start(scaler, "cpu", *args, **options)
+    @intercept(torch.amp.GradScaler, "__init__")
+    def scaler(original, scaler, device="cuda", *args, **kwargs):
+        original(scaler, "cpu", *args, **kwargs)

@@ -1,19 +1,19 @@
-"""FSDP2 moves weights to its mesh's device by itself, out of the stand-in's sight."""
+"""Tags FSDP2's weights, which it moves to the mesh's device without the stand-in noticing."""
 
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from ddp_tutorial.checking.patching import around
-from strict_cuda.places import set_place
+from ddp_tutorial.checking.patching import intercept
+from strict_cuda.devices import set_gpu
 
 
-def follow_sharded_weights(gpus):
-    @around(DeviceMesh, "__init__")
-    def mesh(start, mesh, device_type, *args, **options):
-        start(mesh, device_type, *args, **options)
+def track_sharded_weights(gpus):
+    @intercept(DeviceMesh, "__init__")
+    def mesh(original, mesh, device_type, *args, **kwargs):
+        original(mesh, device_type, *args, **kwargs)
         mesh.gpu = gpus.index_of(device_type)
 
-    @around(FSDPParam, "_setattr_on_modules")
-    def hand_to_layers(hand_over, sharded, weight):
-        set_place(weight, getattr(sharded.mesh_info.mesh, "gpu", None))
-        hand_over(sharded, weight)
+    @intercept(FSDPParam, "_setattr_on_modules")
+    def set_on_modules(original, sharded, weight):
+        set_gpu(weight, getattr(sharded.mesh_info.mesh, "gpu", None))
+        original(sharded, weight)

@@ -1,0 +1,109 @@
+"""Installs all the hooks in a process. The order matters: later patches wrap earlier ones."""
+
+import atexit
+import os
+import sys
+import tempfile
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+# Import torch._dynamo before patching, because it lists torch's functions at import time.
+import torch._dynamo
+import torch.distributed.nn  # noqa: F401  Importing it after a group exists can crash gloo at exit.
+
+from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
+from ddp_tutorial.checking.cuda.queries import mock_cuda_api
+from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
+from ddp_tutorial.checking.launchers import NODE_VARIABLE, download_caches
+from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.plan import ScratchDir
+from ddp_tutorial.checking.recording.ast_rewrite import rewrite_user_files
+from ddp_tutorial.checking.recording.checkpoints import CheckpointHooks
+from ddp_tutorial.checking.recording.collectives import CollectiveHooks
+from ddp_tutorial.checking.recording.exits import record_exit, report_stalls
+from ddp_tutorial.checking.recording.file_operations import FileOperations
+from ddp_tutorial.checking.recording.forwards import ForwardHooks
+from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
+from ddp_tutorial.checking.recording.loaders import LoaderHooks
+from ddp_tutorial.checking.recording.loops import LoopHooks
+from ddp_tutorial.checking.recording.overlay import Overlay
+from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.checking.recording.rendezvous import force_local_rendezvous
+from ddp_tutorial.checking.recording.side_effects import (
+    TRACKERS,
+    on_import,
+    skip_commands_that_write,
+)
+from ddp_tutorial.checking.recording.steps import StepHooks
+from ddp_tutorial.checking.recording.truncation import Truncator
+
+NO_GPUS = "hidden-by-check"
+
+
+def hide_real_gpus() -> None:
+    """Hide real GPUs from the CUDA driver, without changing the script's `os.environ`."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == NO_GPUS:  # Inherited from an instrumented parent.
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    os.putenv("CUDA_VISIBLE_DEVICES", NO_GPUS)
+
+
+class Instrumentation:
+    def __init__(self, scratch: ScratchDir) -> None:
+        self.recorder = recorder = Recorder(scratch.plan(), scratch)
+        self.stall_detector_pid = 0
+        sys.dont_write_bytecode, tempfile.tempdir = True, None
+        hide_real_gpus()
+
+        gpu_usage = GpuUsage(recorder)
+        mode = keep_tensors_on_cpu(gpu_usage.gpus)
+        mock_cuda_api(gpu_usage.gpus)
+        patch_modules_for_cpu(gpu_usage.gpus)
+
+        force_local_rendezvous(recorder, int(os.environ[NODE_VARIABLE]), self.start_stall_detector)
+        self.steps = StepHooks(
+            recorder, mode, ForwardHooks(recorder, mode), CollectiveHooks(recorder), gpu_usage
+        )
+        loops = LoopHooks(Truncator(recorder, self.steps.detect_manual_update))
+        LoaderHooks(loops)
+        rewrite_user_files(recorder.is_user_file, loops.wrap_iterable, loops.remainder)
+
+        file_operations = FileOperations(Overlay(scratch, download_caches()))
+        file_operations.install()
+        checkpoints = CheckpointHooks(recorder, file_operations)
+        skip_commands_that_write(recorder, file_operations.overlay)
+        safetensors = dict.fromkeys(
+            ("safetensors", "safetensors.torch"), checkpoints.patch_safetensors
+        )
+        on_import(TRACKERS | safetensors | {"sqlite3": checkpoints.patch_sqlite})
+        intercept(BaseProcess, "_bootstrap")(self.run_child)
+
+    def start_stall_detector(self) -> None:
+        """Start the detector once per process, because its thread does not survive a fork."""
+        if self.stall_detector_pid != os.getpid():
+            self.stall_detector_pid = os.getpid()
+            report_stalls(self.recorder)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.steps.detect_manual_update()
+        record_exit(self.recorder, error)
+
+    def run_child(self, original: Function, child: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+        @intercept(child, "run")
+        def run(original_run: Function) -> None:
+            try:
+                original_run()
+            except BaseException as error:
+                # torch.multiprocessing.spawn turns an error into a SystemExit that has the error as
+                # its context.
+                is_wrapped = isinstance(error, SystemExit) and error.code and error.__context__
+                self.finish(error.__context__ if is_wrapped else error)
+                raise
+            self.finish()
+
+        return original(child, *args, **kwargs)
+
+
+def instrument_new_interpreter(scratch: ScratchDir) -> None:
+    """Instrument a Python interpreter that the script itself has started."""
+    instrumentation = Instrumentation(scratch)
+    atexit.register(lambda: instrumentation.finish(getattr(sys, "last_value", None)))

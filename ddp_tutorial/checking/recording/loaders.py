@@ -1,0 +1,231 @@
+"""Records each pass over a DataLoader, and ends long passes early.
+
+The sampler is read to its end when a pass begins, so the rules see the indices of the whole epoch
+even though only a few batches are trained on.
+"""
+
+import itertools
+import linecache
+import os
+import re
+import weakref
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, Location, RandomFetch
+from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.recording.fingerprints import fingerprint, unwrap_subsets
+from ddp_tutorial.checking.recording.loops import LoopHooks
+from ddp_tutorial.checking.recording.tensor_summaries import digest, rng_hashes_by_library
+from ddp_tutorial.checking.recording.truncation import LoopMonitor
+
+MAX_INDICES = 100_000
+MAX_PASSES_PER_LOCATION = 12
+CALLS_NEXT = re.compile(r"\bnext\b|__next__")
+
+
+class ActivePass:
+    """The state of a pass over a DataLoader that is in progress."""
+
+    def __init__(
+        self, number: int, location: Location, length: int | None, loops: LoopHooks
+    ) -> None:
+        self.number, self.length, self.loops, self.recorder = number, length, loops, loops.recorder
+        self.monitor = LoopMonitor(loops.truncator, location, is_loader=True)
+        self.batches, self.has_ended, self.is_recorded = 0, False, False
+        self.pid, self.location = os.getpid(), location
+        # If fetching calls a collective, all ranks must fetch the same number of batches.
+        self.fetch_uses_collectives = False
+        # A script that calls next() itself may not expect StopIteration.
+        calls_next = CALLS_NEXT.search(linecache.getline(*location))
+        handles_stop = "StopIteration" in "".join(linecache.getlines(location.file))
+        self.may_be_truncated = not calls_next or handles_stop
+
+    def end(self, was_truncated: bool = False) -> None:
+        if self.has_ended or self.pid != os.getpid():
+            return
+        self.has_ended = True
+        recorder, work = self.recorder, self.monitor.work
+        recorder.counts.loader_passes += 1
+        self.loops.last_loader_length = self.length
+        self.loops.last_loader_was_truncated = was_truncated
+        if recorder.loader_pass == self.number:
+            recorder.loader_pass = None
+        if self.is_recorded:
+            ended = LoaderPassEnded(
+                self.number, self.batches, work.forwards, work.backwards, was_truncated
+            )
+            recorder.write(ended)
+
+
+class LoaderHooks:
+    def __init__(self, loops: LoopHooks) -> None:
+        self.loops, self.recorder = loops, loops.recorder
+        self.numbers = itertools.count()
+        self.passes_at: Counter[Location] = Counter()
+        self.fetches: Counter[tuple[int, int]] = Counter()
+        self.created_at = WeakIdKeyDictionary()
+        intercept(DataLoader, "__init__")(self.build)
+        intercept(DataLoader, "_get_iterator")(self.start_workers)
+        intercept(_BaseDataLoaderIter, "_next_index")(self.next_index)
+        intercept(_BaseDataLoaderIter, "__next__")(self.next_batch)
+        intercept(_MapDatasetFetcher, "fetch")(self.fetch)
+        intercept(_IterableDatasetFetcher, "fetch")(self.fetch)
+
+    def build(self, original: Function, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:
+        self.created_at[loader] = self.recorder.current_location()
+        original(loader, *args, **kwargs)
+
+    def start_workers(self, original: Function, loader: DataLoader) -> Any:
+        """Start at most one worker for a map-style dataset: more would give the same batches."""
+        requested = loader.num_workers
+        if not isinstance(loader.dataset, IterableDataset):
+            loader.num_workers = min(requested, 1)
+        try:
+            loader_iter = original(loader)
+        finally:
+            loader.num_workers = requested
+        loader_iter.checked_created_at = self.created_at.get(loader)
+        return loader_iter
+
+    def next_index(self, original: Function, loader_iter: Any) -> Any:
+        read_ahead(loader_iter)
+        return original(loader_iter)
+
+    def next_batch(self, original: Function, loader_iter: Any) -> Any:
+        recorder = self.recorder
+        if not recorder.in_top_level_code or get_worker_info() is not None:
+            return original(loader_iter)
+        if loader_iter._num_yielded == 0:
+            loader_iter.checked_pass = self.begin_pass(loader_iter)
+        current = getattr(loader_iter, "checked_pass", None)
+        if current is None:
+            return original(loader_iter)
+        if current.has_ended:
+            raise StopIteration
+        is_last = current.batches == current.length
+        if (
+            current.may_be_truncated
+            and current.monitor.should_stop(current.batches)
+            and not is_last
+        ):
+            if (
+                current.length is None
+                and current.monitor.work.steps
+                and not current.fetch_uses_collectives
+            ):
+                rest = self.loops.truncator.count_remaining(
+                    current.location, lambda: original(loader_iter)
+                )
+                current.length = None if rest is None else current.batches + rest
+            current.end(was_truncated=True)
+            raise StopIteration
+        recorder.in_fetch, collectives = True, recorder.counts.collectives
+        try:
+            batch = original(loader_iter)
+        except StopIteration:
+            current.end()
+            raise
+        finally:
+            recorder.in_fetch = False
+        current.fetch_uses_collectives |= recorder.counts.collectives > collectives
+        current.batches += 1
+        recorder.counts.fetches += current.may_be_truncated
+        recorder.loader_pass = current.number
+        return batch
+
+    def begin_pass(self, loader_iter: Any) -> ActivePass:
+        location, length = self.recorder.current_location(), length_of(loader_iter)
+        current = ActivePass(next(self.numbers), location, length, self.loops)
+        weakref.finalize(loader_iter, current.end).atexit = False
+        self.passes_at[location] += 1
+        if self.passes_at[location] <= MAX_PASSES_PER_LOCATION:
+            current.is_recorded = True
+            self.recorder.in_fetch = True
+            try:
+                self.recorder.write(describe_pass(loader_iter, current.number, location, length))
+            finally:
+                self.recorder.in_fetch = False
+        return current
+
+    def fetch(self, original: Function, fetcher: Any, indices: Any) -> Any:
+        """Record which RNGs the first batch of each dataset consumes."""
+        in_worker = get_worker_info() is not None
+        self.recorder.in_fetch |= in_worker
+        key = os.getpid(), id(fetcher.dataset)
+        self.fetches[key] += 1
+        if self.fetches[key] > 1 or (in_worker and get_worker_info().id > 0):  # type: ignore[union-attr]
+            return original(fetcher, indices)
+        before = rng_hashes_by_library()
+        batch = original(fetcher, indices)
+        advanced = {
+            name: digest(f"{before[name]} {after}".encode())
+            for name, after in rng_hashes_by_library().items()
+            if after != before[name]
+        }
+        if advanced:
+            owner = os.getppid() if in_worker else None
+            self.recorder.write(RandomFetch(id(fetcher.dataset), advanced), owner)
+        return batch
+
+
+def length_of(loader_iter: Any) -> int | None:
+    if isinstance(loader_iter._dataset, IterableDataset):
+        return None
+    try:
+        return len(loader_iter)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def read_ahead(loader_iter: Any) -> None:
+    """Read the pass's indices from the sampler now, and replay them as the loader asks for them."""
+    is_done = loader_iter._sampler_iter is getattr(loader_iter, "checked_indices", None)
+    if is_done or isinstance(loader_iter._dataset, IterableDataset):
+        return
+    ahead, count, rest = [], 0, loader_iter._sampler_iter
+    for batch in rest:
+        ahead.append(batch)
+        count += len(batch) if hasattr(batch, "__len__") and np.ndim(batch) else 1
+        if count >= MAX_INDICES:
+            break
+    loader_iter.checked_batches, loader_iter.checked_all_indices = ahead, count < MAX_INDICES
+    following = () if loader_iter.checked_all_indices else rest
+    loader_iter._sampler_iter = loader_iter.checked_indices = itertools.chain(ahead, following)
+
+
+def describe_pass(
+    loader_iter: Any, number: int, location: Location, length: int | None
+) -> LoaderPass:
+    read_ahead(loader_iter)
+    sampler = getattr(loader_iter._index_sampler, "sampler", loader_iter._index_sampler)
+    created_at = getattr(loader_iter, "checked_created_at", None) or location
+    loader_pass = LoaderPass(
+        number, location, created_at, id(loader_iter._dataset), length, type(sampler).__name__
+    )
+    ahead = getattr(loader_iter, "checked_batches", None)
+    if not ahead:
+        return loader_pass
+    try:
+        with torch._C.DisableTorchFunction():
+            listed = [np.asarray(batch).reshape(-1) for batch in ahead]
+        indices = np.concatenate(listed)
+        if indices.dtype.kind not in "iu":
+            return loader_pass
+        # The padding at the end restarts from the first index.
+        first_half = indices[: len(indices) // 2 + 1]
+        loader_pass.in_order = bool((np.diff(first_half) > 0).all())
+        dataset, loader_pass.indices = unwrap_subsets(loader_iter._dataset, indices)
+    except (ValueError, TypeError, IndexError):  # A sampler may yield keys that are not ints.
+        return loader_pass
+    loader_pass.batch_size = len(listed[0])
+    loader_pass.has_all_indices = loader_iter.checked_all_indices
+    loader_pass.fingerprint = fingerprint(dataset)
+    return loader_pass

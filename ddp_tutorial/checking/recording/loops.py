@@ -1,0 +1,115 @@
+"""The runtime side of ast_rewrite.py: counts a loop's iterations, and ends the loop early."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ddp_tutorial.checking.events import Location, LoopEnded, LoopRun
+from ddp_tutorial.checking.plan import Truncation
+from ddp_tutorial.checking.recording.truncation import LoopMonitor, Truncator
+
+MAX_RECORDED_LOOPS = 1000
+LIMITING_ITERATORS = (zip, itertools.islice, itertools.takewhile)
+
+
+class LoopHooks:
+    def __init__(self, truncator: Truncator) -> None:
+        self.truncator, self.recorder = truncator, truncator.recorder
+        self.loop_runs: Counter[Location] = Counter()
+        self.last_loader_length: int | None = None
+        self.last_loader_was_truncated = False
+
+    def remainder(self, count: Any, interval: Any) -> Any:
+        """Make `if step % 1000 == 0: save()` fire at step 1 too, so that a short run reaches it."""
+        is_early = type(count) is int and count == 1 and type(interval) is int and interval > 1
+        if (
+            is_early
+            and self.recorder.in_top_level_code
+            and self.recorder.plan.truncation is Truncation.NORMAL
+        ):
+            return 0
+        return count % interval
+
+    def wrap_iterable(self, items: Any, file: str, line: int, may_end_early: bool) -> Iterable:
+        if items is ...:
+            items = itertools.repeat(None)  # A while loop.
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not (self.recorder.in_top_level_code and in_main_thread):
+            return items  # type: ignore[no-any-return]
+        return self.iterate(items, Location(file, line), may_end_early)
+
+    def iterate(self, items: Any, location: Location, may_end_early: bool) -> Iterator:
+        recorder, counts = self.recorder, self.recorder.counts
+        self.loop_runs[location] += 1
+        loop_run = LoopRun(location, self.loop_runs[location])
+        monitor = LoopMonitor(self.truncator, location, is_loader=False)
+        sequence = getattr(items, "iterable", items)  # Unwrap a tqdm progress bar.
+        length = len(sequence) if isinstance(sequence, range | list | tuple) else None
+        iterations, was_truncated = 0, False
+        iterator_uses_collectives, collectives = False, counts.collectives
+        try:
+            iterator = iter(items)
+            for item in iterator:
+                iterator_uses_collectives |= counts.collectives > collectives
+                iterations += 1
+                recorder.iterations[loop_run] = iterations
+                yield item
+                collectives = counts.collectives
+                if monitor.should_stop(iterations) and iterations != length:
+                    was_truncated = True
+                    break
+            work = monitor.work
+            is_over_batches = work.steps and not (work.training_loops or work.fetches)
+            # Counting the remaining items consumes them, which is unsafe if the script needs them
+            # later.
+            may_consume_rest = not (iterator_uses_collectives or may_end_early)
+            if not was_truncated and length is None and work.loader_passes:
+                # The loop ended because a loader's pass ended.
+                length, was_truncated = self.last_loader_length, self.last_loader_was_truncated
+            elif (
+                was_truncated
+                and isinstance(sequence, range)
+                and recorder.plan.truncation is Truncation.NORMAL
+            ):
+                recorder.iterations[loop_run] = iterations + 1
+                yield sequence[-1]  # Many scripts save or evaluate only in their last epoch.
+            elif was_truncated and length is None and is_over_batches and may_consume_rest:
+                rest = self.truncator.count_remaining(location, iterator.__next__)
+                length = None if rest is None else iterations + rest
+        finally:
+            recorder.iterations.pop(loop_run, None)
+            if monitor.work.backwards:
+                self.truncator.detect_manual_update()
+                self.record(
+                    monitor,
+                    loop_run,
+                    iterations,
+                    length,
+                    was_truncated,
+                    may_end_early or has_own_limit(items),
+                )
+
+    def record(
+        self,
+        monitor: LoopMonitor,
+        loop_run: LoopRun,
+        iterations: int,
+        length: int | None,
+        was_truncated: bool,
+        may_end_early: bool,
+    ) -> None:
+        work, counts = monitor.work, self.recorder.counts
+        if work.steps and counts.training_loops < MAX_RECORDED_LOOPS:
+            counts.training_loops += 1
+            is_innermost = not work.training_loops
+            self.recorder.write(
+                LoopEnded(loop_run, iterations, length, was_truncated, may_end_early, is_innermost)
+            )
+
+
+def has_own_limit(items: Any) -> bool:
+    """Whether something other than the end of the data, such as islice, may end the loop."""
+    source = items.__reduce__()[1][0] if type(items) is enumerate else items
+    return isinstance(source, LIMITING_ITERATORS)

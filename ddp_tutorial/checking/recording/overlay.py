@@ -1,0 +1,135 @@
+"""A copy-on-write overlay of the file system: the script reads real files but changes only copies.
+
+All ranks see whatever the script writes, renames or deletes.
+"""
+
+import errno
+import hashlib
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ddp_tutorial.checking.plan import ScratchDir
+
+SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
+MAX_SYMLINKS = 40
+
+
+class Overlay:
+    """The methods need the unpatched `os` functions, so call them inside `bypassed()`."""
+
+    def __init__(self, scratch: ScratchDir, caches: list[str]) -> None:
+        self.root, self.deleted = str(scratch.overlay), str(scratch.deleted)
+        self.passthrough_folders = tuple(
+            f"{name}/" for name in (*SYSTEM_FOLDERS, scratch.root, *caches)
+        )
+        self.command_was_skipped = str(scratch.root / "command-skipped")
+        self.thread = threading.local()
+
+    @property
+    def is_bypassed(self) -> bool:
+        return getattr(self.thread, "is_bypassed", False)
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        before, self.thread.is_bypassed = self.is_bypassed, True
+        try:
+            yield
+        finally:
+            self.thread.is_bypassed = before
+
+    def canonical_path(self, path: str, follow: bool = True) -> str | None:
+        """Return the resolved absolute path, or None if the path is exempt from the overlay."""
+        if os.path.abspath(path).startswith(tuple(f"{name}/" for name in SYSTEM_FOLDERS)):
+            return None
+        real = self.resolve(path, follow)
+        return None if f"{real}/".startswith(self.passthrough_folders) else real
+
+    def resolve(self, path: str, follow: bool) -> str:
+        """Like os.path.realpath, but with the links that the script has made or removed."""
+        absolute = path if os.path.isabs(path) else f"{os.getcwd()}/{path}"
+        resolved, remaining, links = "", absolute.rstrip("/").split("/")[::-1], 0
+        while remaining:
+            name = remaining.pop()
+            candidate = f"{resolved}/{name}"
+            if name in ("", "."):
+                continue
+            if name == "..":
+                resolved = resolved.rpartition("/")[0]
+            # The script has changed into a folder that exists only in the overlay.
+            elif candidate == self.root:
+                resolved = ""
+            elif (remaining or follow) and (target := self.link_at(candidate)):
+                links += 1
+                if links > MAX_SYMLINKS:
+                    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+                remaining += target.split("/")[::-1]
+                resolved = "" if os.path.isabs(target) else resolved
+            else:
+                resolved = candidate
+        return resolved or "/"
+
+    def link_at(self, real: str) -> str | None:
+        copy = self.root + real
+        if os.path.lexists(copy):
+            return os.readlink(copy) if os.path.islink(copy) else None
+        return os.readlink(real) if os.path.islink(real) and self.has_original(real) else None
+
+    def marker(self, real: str) -> str:
+        return f"{self.deleted}/{hashlib.sha1(os.fsencode(real)).hexdigest()}"
+
+    def has_original(self, real: str) -> bool:
+        return os.path.lexists(real) and not os.path.exists(self.marker(real))
+
+    def path_for_reading(self, path: str, follow: bool = True) -> str:
+        real = self.canonical_path(path, follow) if path else None
+        if real is None:
+            return path
+        copy = self.root + real
+        if self.has_original(real):
+            is_in_overlay = os.path.lexists(copy) and not os.path.isdir(copy)
+        else:
+            is_in_overlay = os.path.lexists(copy) or os.path.lexists(real)
+        if is_in_overlay:
+            return copy
+        return path if os.path.realpath(path) == real else real
+
+    def path_for_writing(self, path: str, *, keep: bool = True, follow: bool = True) -> str:
+        """Return the path of the overlay's copy. With `keep`, copy the original's data."""
+        real = self.canonical_path(path, follow) if path else None
+        if real is None:
+            return path
+        copy = self.root + real
+        has_folder = os.path.isdir(self.path_for_reading(os.path.dirname(real)))
+        # A skipped shell command may have been the mkdir that creates the folder.
+        if not has_folder and not os.path.exists(self.command_was_skipped):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        if self.has_original(real) and not os.path.lexists(copy):
+            if os.path.islink(real):
+                if keep:
+                    os.symlink(os.readlink(real), copy)
+            elif os.path.isdir(real):
+                os.makedirs(copy, exist_ok=True)
+            elif keep and os.path.isfile(real):
+                shutil.copyfile(real, copy)
+        return copy
+
+    def mark_deleted(self, path: str) -> None:
+        """Hide the original of a file or an empty folder."""
+        real = self.canonical_path(path, follow=False)
+        if real is not None and os.path.lexists(real):
+            os.makedirs(os.path.dirname(self.root + real), exist_ok=True)
+            open(self.marker(real), "w").close()
+
+    def list_folder(self, path: str) -> list[str] | None:
+        """Return a folder's merged contents, or None if the script has not changed the folder."""
+        real = self.canonical_path(path)
+        if real is None or not os.path.isdir(self.root + real):
+            return None
+        names = set(os.listdir(self.root + real))
+        if self.has_original(real):
+            names |= {name for name in os.listdir(real) if self.has_original(f"{real}/{name}")}
+        return sorted(names)

@@ -1,0 +1,39 @@
+"""On PYTHONPATH during a check, to instrument every Python interpreter that the script starts."""
+
+import os
+import runpy
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+UNINSTRUMENTED_PROGRAMS = (
+    "resource_tracker",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "/torchrun",
+)
+
+
+def run_hidden_sitecustomize() -> None:
+    elsewhere = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    hidden = PathFinder.find_spec("sitecustomize", elsewhere)
+    if hidden and hidden.origin:
+        runpy.run_path(hidden.origin)
+
+
+def instrument() -> None:
+    is_exempt = any(name in word for name in UNINSTRUMENTED_PROGRAMS for word in sys.orig_argv)
+    if is_exempt or not find_spec("torch"):
+        return
+    if not find_spec("ddp_tutorial"):
+        sys.path.append(str(Path(__file__).parents[4]))
+    from ddp_tutorial.checking.plan import SCRATCH_VARIABLE, ScratchDir
+    from ddp_tutorial.checking.recording.install import instrument_new_interpreter
+
+    instrument_new_interpreter(ScratchDir(Path(os.environ[SCRATCH_VARIABLE])))
+
+
+if __name__ == "sitecustomize":
+    run_hidden_sitecustomize()
+    instrument()

@@ -1,0 +1,165 @@
+"""The script sees its own writes, but the user's files do not change."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from ddp_tutorial import check_script
+from support.checking import edited
+
+SAVE = 'torch.save(model.state_dict(), "model.pt")'
+
+
+def contents_of(folder):
+    return {
+        path: (path.lstat().st_mtime_ns, path.lstat().st_mode, path.is_file() and path.read_bytes())
+        for path in (Path(folder), *Path(folder).rglob("*"))
+    }
+
+
+def make_run_folder(name):
+    """Create a folder with the checkpoints and the log of an earlier run."""
+    folder = Path(name)
+    (folder / "older").mkdir(parents=True)
+    torch.save({"epoch": torch.tensor(90)}, folder / "model.pt")
+    (folder / "log.txt").write_text("epoch 90\n")
+    (folder / "older/model.pt").write_text("precious")
+    (folder / "latest.pt").symlink_to("model.pt")
+    return folder
+
+
+def check_saving(code):
+    """Run `code` on rank 0 in place of the save, and assert that nothing on disk changes."""
+    imports = "import os, shutil, subprocess\nfrom pathlib import Path\n"
+    Path("train.py").write_text(edited("manual", {SAVE: imports + code}))
+    before = contents_of(".")
+    report = check_script("train.py", nodes=1)
+    assert contents_of(".") == before
+    return report
+
+
+def check_scenarios(names):
+    """Run the scenarios in one script, each with a relative and an absolute path as `out`."""
+    code = []
+    for name in names:
+        relative = make_run_folder(f"{name}-relative")
+        absolute = make_run_folder(f"{name}-absolute").absolute()
+        for out in (relative, absolute):
+            code.append(f"os.chdir({os.getcwd()!r})\nout = Path({str(out)!r})")
+            code.append(textwrap.dedent(SCENARIOS[name]))
+    return check_saving("\n".join(code))
+
+
+SCENARIOS = {
+    "overwrite_and_append": """
+        assert torch.load(out / "model.pt")["epoch"] == 90
+        torch.save(model.state_dict(), out / "model.pt")
+        model.load_state_dict(torch.load(out / "model.pt", mmap=True))
+        with open(out / "log.txt", "a") as log:
+            log.write("epoch 1\\n")
+        assert (out / "log.txt").read_text() == "epoch 90\\nepoch 1\\n"
+        import logging
+        logging.basicConfig(filename=out / "log.txt", filemode="w", force=True)
+        logging.error("restarted")
+        assert "epoch" not in (out / "log.txt").read_text()
+    """,
+    "delete_and_recreate": """
+        shutil.rmtree(out)
+        assert not out.exists() and not (out / "older/model.pt").exists()
+        (out / "a/b").mkdir(parents=True)
+        torch.save(model.state_dict(), out / "a/b/new.pt")
+        assert [str(path.relative_to(out)) for path in out.rglob("*.pt")] == ["a/b/new.pt"]
+    """,
+    "rotate": """
+        import tempfile
+        os.rename(out / "older", out / "oldest")
+        shutil.move(out / "model.pt", out / "model.1.pt")
+        with tempfile.NamedTemporaryFile(dir=out, delete=False) as file:
+            torch.save(model.state_dict(), file)
+        os.replace(file.name, out / "model.pt")
+        shutil.copy2(out / "model.pt", out / "log.txt")
+        os.chmod(out / "model.1.pt", 0o400)
+        assert (out / "oldest/model.pt").read_text() == "precious"
+        assert torch.load(out / "model.1.pt")["epoch"] == 90
+        names = {"oldest", "model.pt", "model.1.pt", "log.txt", "latest.pt"}
+        assert set(os.listdir(out)) == names
+    """,
+    "through_links": """
+        torch.save(model.state_dict(), out / "latest.pt")
+        model.load_state_dict(torch.load(out / "model.pt"))
+        (out / "link").symlink_to(out.absolute() / "older")
+        assert (out / "link/model.pt").read_text() == "precious"
+        (out / "link/model.pt").write_text("gone")
+        assert (out / "older/model.pt").read_text() == "gone"
+        (out / "latest.pt").unlink()
+        (out / "latest.pt").symlink_to("log.txt")
+        assert (out / "latest.pt").read_text() == "epoch 90\\n"
+    """,
+    "change_directory": """
+        (out / "today").mkdir()
+        os.chdir(out / "today")
+        assert Path("../log.txt").read_text() == "epoch 90\\n"
+        Path("../log.txt").write_text("gone")
+        torch.save(model.state_dict(), "model.pt")
+    """,
+    "numpy_and_safetensors": """
+        import numpy as np
+        from safetensors.torch import load_file, save_file
+        save_file(model.state_dict(), out / "model.pt")
+        model.load_state_dict(load_file(out / "model.pt"))
+        np.save(out / "losses.npy", np.arange(3))
+        assert np.load(out / "losses.npy").sum() == 3
+    """,
+    "torchscript": """
+        torch.jit.save(torch.jit.script(model), out / "model.pt")
+        torch.jit.trace(model, inputs).save(str(out / "new.pt"))
+        assert torch.equal(*(torch.jit.load(out / name)(inputs) for name in ("model.pt", "new.pt")))
+    """,
+    "sqlite": """
+        import sqlite3
+        with sqlite3.connect(out / "log.db") as database:
+            database.execute("create table steps (loss)")
+        assert (out / "log.db").stat().st_size > 0
+    """,
+    "shell": """
+        os.system(f"rm -rf {out}")
+        subprocess.run(["cp", out / "log.txt", out / "model.pt"], check=True)
+        subprocess.check_call(f"echo gone > {out}/log.txt", shell=True)
+        os.system(f"mkdir -p {out}/new")
+        torch.save(model.state_dict(), out / "new/model.pt")
+        assert subprocess.check_output(["echo", "read"]) == b"read\\n"
+    """,
+}
+
+
+def test_python_file_operations_leave_the_users_files_unchanged():
+    report = check_scenarios([name for name in SCENARIOS if name != "shell"])
+    assert report.exit_code == 0 and "was skipped" not in str(report), str(report)
+
+
+def test_shell_commands_that_write_are_skipped():
+    report = check_scenarios(["shell"])
+    assert report.exit_code == 0 and "was skipped" in str(report), str(report)
+
+
+def has_landlock():
+    code = "from ddp_tutorial.checking.recording.landlock import forbid_writing_outside as forbid"
+    return os.system(f"{sys.executable} -c '{code}; exit(not forbid([]))'") == 0
+
+
+def test_compiled_code_cannot_write_either():
+    if not has_landlock():
+        pytest.skip("needs Linux with Landlock")
+    Path("out").mkdir()
+    report = check_saving('torch._C.PyTorchFileWriter("out/model.pt")')
+    assert report.exit_code == 2 and "file protection may be the cause" in str(report)
+
+
+def test_rewritten_modules_leave_no_cached_bytecode():
+    Path("helper.py").write_text("total = 0\nfor number in range(3):\n    total += number\n")
+    report = check_saving("import helper\nassert helper.total == 3")
+    assert report.exit_code == 0, str(report)
