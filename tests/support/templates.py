@@ -1,8 +1,9 @@
-"""Copies of the templates, edited as a user would edit them."""
+"""Copies of the templates, edited as a user would edit them, and ways to run them."""
 
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 from ddp_tutorial import launch
@@ -12,14 +13,14 @@ from support import SCRIPTS, load, words
 TEMPLATES = SCRIPTS / "templates"
 GUARD = '\nif __name__ == "__main__":'
 
-# Dropout, both kinds of BatchNorm, and a frozen layer.
+# A model that is hard to resume: it has dropout, both kinds of BatchNorm, and a frozen layer.
 AWKWARD_MODEL = """
 def build_model():
     frozen = nn.Conv2d(1, 2, 3, stride=2).requires_grad_(False)
     head = nn.Linear(2 * 13 * 13, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout(0.3)
     return nn.Sequential(frozen, nn.BatchNorm2d(2), nn.Flatten(), *head, nn.Linear(32, 10))
 """
-# Sizes that divide by nothing, and augmentation from Python's generator and torch's.
+# Datasets whose sizes leave a remainder, with augmentation that uses Python's RNG and torch's.
 AWKWARD_DATA = """
 import random
 
@@ -63,11 +64,11 @@ register_optimizer_step_post_hook(after_step)
 
 
 def edited(name, model="", data="", after_step="", path=None):
-    """Write a copy of the template into the present folder, and return its path.
+    """Write an edited copy of the template into the current folder, and return its path.
 
-    `model` and `data` are source text that comes after the template's own definitions.
-    `after_step` is one statement, which may use `step` (from 1 in each process), `rank`, `attempt`
-    and `optimizer`, and the modules os, signal and time.
+    `model` and `data` are source code to insert after the template's own definitions.
+    `after_step` is one statement to run after each optimizer step. It may use `step` (counted from
+    1 in each process), `rank`, `attempt`, `optimizer`, and the modules os, signal and time.
     """
     hook = AFTER_STEP.format(statement=after_step) if after_step else ""
     source = (TEMPLATES / name).read_text().replace(GUARD, f"{model}{data}{hook}\n{GUARD}")
@@ -76,36 +77,46 @@ def edited(name, model="", data="", after_step="", path=None):
 
 
 def on_warm_ranks(script, *args, ranks=2):
-    """Call the script's main() under `launch`, which saves the seconds that torchrun takes."""
+    """Call the script's main() with `launch`, which avoids torchrun's seconds of start-up time."""
     launch(lambda: runpy.run_path(str(script))["main"](list(map(str, args))), nprocs=ranks)
 
 
 def two_nodes(script, *args, ranks_each=1):
-    """The header's commands for two nodes, which here meet on loopback."""
-    meeting = f"--master-addr=127.0.0.1 --master-port={free_port()}"
-    agent = f"torchrun --nnodes=2 --nproc-per-node={ranks_each} {meeting}"
+    """The two-node commands from the templates' docstrings, with the rendezvous on loopback."""
+    rendezvous = f"--master-addr=127.0.0.1 --master-port={free_port()}"
+    agent = f"torchrun --nnodes=2 --nproc-per-node={ranks_each} {rendezvous}"
     return [f"{agent} --node-rank={node} {words(script, *args)}" for node in (0, 1)]
 
 
 def two_restarting_nodes(script, *args):
-    meeting = f"--local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()}"
-    return [f"torchrun --nnodes=2 --max-restarts=2 {meeting} {words(script, *args)}"] * 2
+    rendezvous = f"--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()}"
+    agent = f"torchrun --nnodes=2 --max-restarts=2 --local-addr=127.0.0.1 {rendezvous}"
+    return [f"{agent} {words(script, *args)}"] * 2
 
 
 def kill_rank_1_once(after):
-    """For `after_step`. A file marks the deed, since each node counts restarts in its own way."""
+    """A statement for `after_step` that kills rank 1 after the given step, in one attempt only.
+
+    It records the kill in a file, because the nodes do not agree on the restart count.
+    """
     condition = f"(step, rank) == ({after}, 1) and not os.path.exists('killed')"
     return f"if {condition}: open('killed', 'w'); os.kill(os.getpid(), 9)"
 
 
 def sharing_the_gpu(commands):
-    """NCCL refuses two ranks on one GPU of one host, so each claims a host of its own."""
+    """NCCL rejects two ranks on the same GPU of one host, so give each command its own host ID."""
     return [
         f"NCCL_HOSTID=host{node} NCCL_SOCKET_IFNAME=lo {command}"
         for node, command in enumerate(commands)
     ]
 
 
-def assert_same_model(folder, other, atol=0):
-    ours, theirs = load(f"{folder}/model.pt"), load(f"{other}/model.pt")
-    torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
+def assert_same_model(folder, reference_folder, atol=0):
+    actual = load(f"{folder}/model.pt")
+    expected = load(f"{reference_folder}/model.pt")
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+def slow(*values):
+    """A parameter set that runs only with --slow, because a quick one tests the same behaviour."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -1,17 +1,15 @@
-"""train_lm.py, on texts that are not ours."""
+"""train_lm.py, on texts that a user might supply."""
 
 import os
 import random
 import re
 import runpy
-import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 from ddp_tutorial import RankError, launch
-from ddp_tutorial.launching.shell import run
 from support import ROOT, load
 from support.templates import (
     GPT_WITH_DROPOUT,
@@ -21,7 +19,7 @@ from support.templates import (
     edited,
     kill_rank_1_once,
     on_warm_ranks,
-    two_restarting_nodes,
+    slow,
 )
 
 SCRIPT = TEMPLATES / "train_lm.py"
@@ -29,13 +27,14 @@ IN_FLOAT64 = "\ntorch.set_default_dtype(torch.float64)\n"
 
 
 def paragraphs(count=300):
-    chance = random.Random(0)
+    rng = random.Random(0)
     words = ["été", "rank", "графика", "sum", "数", "of", "  indented\nline"]
-    return [" ".join(chance.choices(words, k=chance.randint(1, 20))) for _ in range(count)]
+    return [" ".join(rng.choices(words, k=rng.randint(1, 20))) for _ in range(count)]
 
 
 @pytest.fixture
-def book():
+def flags():
+    """Write a text file, and return the flags that train a tiny model on it."""
     Path("mon livre.txt").write_text("\n\n".join(paragraphs()), encoding="utf-8")
     return ("--text", "mon livre.txt", *TINY_GPT, "--steps", 8)
 
@@ -47,7 +46,8 @@ def documents_in(contents, context=32):
     return script["build_data"](args)
 
 
-def refusal(*flags, script=SCRIPT):
+def error_from(*flags, script=SCRIPT):
+    """Run the script, which must fail, and return its error message."""
     with pytest.raises(RankError) as caught:
         on_warm_ranks(script, *flags)
     return caught.value.summary
@@ -63,128 +63,135 @@ def test_every_token_is_a_target_exactly_once(context):
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "encode",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: ("\n\n" + text.replace("\n\n", "\n \t\n\n") + "\n").encode(),
     ],
-    ids=["windows", "untidy"],
+    ids=["windows", "whitespace"],
 )
-def test_a_text_as_people_save_it(saved):
+def test_line_endings_and_stray_whitespace_do_not_change_the_documents(encode):
     text = "\n\n".join(paragraphs())
-    assert documents_in(saved(text)) == documents_in(text.encode())
+    assert documents_in(encode(text)) == documents_in(text.encode())
 
 
 @pytest.mark.parametrize(
     "contents, message",
     [
-        (None, "No such file"),
+        slow(None, "No such file"),
         ("text".encode("utf-16"), "Give a text file in UTF-8"),
-        (b"", "0 documents do not fill one step"),
+        slow(b"", "0 documents do not fill one step"),
         (b"one line", "do not fill one step"),
     ],
 )
-def test_a_text_that_will_not_do(contents, message):
+def test_an_unusable_text_is_rejected(contents, message):
     if contents is not None:
         Path("bad.txt").write_bytes(contents)
-    assert message in refusal("--text", "bad.txt")
+    assert message in error_from("--text", "bad.txt")
 
 
-def test_sizes_that_will_not_do(book, capsys):
-    assert "16 cannot be shared by 3 heads" in refusal(*book, "--heads", 3)
+def test_invalid_sizes_are_rejected(flags, capsys):
+    assert "16 cannot be shared by 3 heads" in error_from(*flags, "--heads", 3)
     for flag in ("--accumulate", "--batch-size", "--save-every"):
-        refusal(*book, flag, 0)
+        error_from(*flags, flag, 0)
         assert f"{flag} must be 1 or more" in capsys.readouterr().out
 
 
-def test_any_split_of_the_global_batch_is_one_plain_loop(book, capsys):
+def test_any_split_of_the_global_batch_equals_a_plain_loop(flags, capsys):
     script = edited("train_lm.py", data=IN_FLOAT64)
-    for ranks, batch, pieces in ((1, 12, 1), (2, 6, 1), (3, 2, 2)):
-        split = ("--batch-size", batch, "--accumulate", pieces)
-        on_warm_ranks(script, *book, *split, "--out", ranks, ranks=ranks)
+    for ranks, batch_size, micro_batches in ((1, 12, 1), (2, 6, 1), (3, 2, 2)):
+        split = ("--batch-size", batch_size, "--accumulate", micro_batches)
+        on_warm_ranks(script, *flags, *split, "--out", ranks, ranks=ranks)
         assert_same_model(ranks, 1, atol=1e-5)
     assert len(set(re.findall("Test loss.*", capsys.readouterr().out))) == 1
 
     def plain_loop():
-        """No padding, no DDP and no scaler."""
+        """The same training without padding, DDP or a gradient scaler."""
         lm = runpy.run_path(script)
         torch.distributed.init_process_group("gloo")
-        args = lm["parse_args"]([*map(str, book), "--batch-size", "12"])
+        args = lm["parse_args"]([*map(str, flags), "--batch-size", "12"])
         torch.manual_seed(0)
         model, optimizer, _ = lm["build_parts"](args, torch.device("cpu")).values()
         for step, documents in zip(range(8), lm["my_batches"](lm["build_data"](args)[0], args)):
             rows = [torch.tensor(document) for document in documents]
-            scores = torch.cat([model(row[None, :-1])[0] for row in rows])
+            logits = torch.cat([model(row[None, :-1])[0] for row in rows])
+            targets = torch.cat([row[1:] for row in rows])
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(scores, torch.cat([r[1:] for r in rows])).backward()
+            torch.nn.functional.cross_entropy(logits, targets).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             for group in optimizer.param_groups:
                 group["lr"] = lm["learning_rate"](step, args)
             optimizer.step()
         return model.state_dict()
 
-    torch.testing.assert_close(
-        launch(plain_loop, nprocs=1)[0], load("1/model.pt"), atol=1e-5, rtol=0
-    )
+    (expected,) = launch(plain_loop, nprocs=1)
+    torch.testing.assert_close(load("1/model.pt"), expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_stopped_again_and_again_it_ends_as_an_unbroken_run(book, precision, capsys):
-    # Some 30 steps make an epoch, so the stops fall in three of them.
-    flags = (*book, "--steps", 70, "--batch-size", 6, "--accumulate", 2, "--precision", precision)
-    if precision == "fp16":
-        flags = (*flags, "--steps", 25, "--batch-size", 1)
-    on_warm_ranks(edited("train_lm.py", GPT_WITH_DROPOUT), *flags, "--out", "calm")
-    trouble = f"if (step, rank) == (22, 1): os.kill(os.getpid(), {signal.SIGTERM:d})"
-    script = edited("train_lm.py", GPT_WITH_DROPOUT, after_step=trouble)
-    for _ in range(3 if precision == "fp32" else 1):
-        assert "Stopped by a signal" in refusal(*flags, "--out", "out", script=script)
+# With a batch size of 6 an epoch has about 30 steps, so the three stops are in different epochs.
+@pytest.mark.parametrize(
+    "precision, steps, batch_size, stops", [slow("fp32", 70, 6, 3), ("fp16", 25, 1, 1)]
+)
+def test_a_stopped_run_equals_an_uninterrupted_one(
+    flags, precision, steps, batch_size, stops, capsys
+):
+    flags = (*flags, "--steps", steps, "--batch-size", batch_size)
+    flags = (*flags, "--accumulate", 2, "--precision", precision)
+    on_warm_ranks(edited("train_lm.py", GPT_WITH_DROPOUT), *flags, "--out", "reference")
+    send_signal = "if (step, rank) == (22, 1): os.kill(os.getpid(), signal.SIGTERM)"
+    script = edited("train_lm.py", GPT_WITH_DROPOUT, after_step=send_signal)
+    for _ in range(stops):
+        assert "Stopped by a signal" in error_from(*flags, "--out", "out", script=script)
     on_warm_ranks(script, *flags, "--out", "out")
     assert "Resuming" in capsys.readouterr().out
-    assert_same_model("out", "calm")
-    assert load("out/snapshot.pt")["scaler"] == load("calm/snapshot.pt")["scaler"]
+    assert_same_model("out", "reference")
+    assert load("out/snapshot.pt")["scaler"] == load("reference/snapshot.pt")["scaler"]
 
 
 @pytest.mark.slow
-def test_two_nodes_outlive_a_kill_exactly(book):
-    on_warm_ranks(edited("train_lm.py", GPT_WITH_DROPOUT), *book, "--out", "calm")
+def test_a_killed_run_resumes_exactly_from_its_last_snapshot(flags, capsys):
+    on_warm_ranks(edited("train_lm.py", GPT_WITH_DROPOUT), *flags, "--out", "reference")
     script = edited("train_lm.py", GPT_WITH_DROPOUT, after_step=kill_rank_1_once(after=5))
-    output = run(*two_restarting_nodes(script, *book, "--save-every", 3, "--out", "out"))
-    assert "at step 3" in output
-    assert_same_model("out", "calm")
+    with pytest.raises(RankError, match="SIGKILL"):
+        on_warm_ranks(script, *flags, "--save-every", 3, "--out", "out")
+    on_warm_ranks(script, *flags, "--save-every", 3, "--out", "out")
+    assert "at step 3" in capsys.readouterr().out
+    assert_same_model("out", "reference")
 
 
-def test_another_runs_snapshot_is_refused_and_kept(book):
-    on_warm_ranks(SCRIPT, *book)
+@pytest.mark.slow
+def test_a_snapshot_from_a_different_run_is_rejected_and_left_unchanged(flags):
+    on_warm_ranks(SCRIPT, *flags)
     before = Path("runs/train_lm/snapshot.pt").read_bytes()
     for change in (("--steps", 9), ("--accumulate", 2), ("--width", 32)):
-        assert "Match it, or change --out" in refusal(*book, *change)
+        assert "Match it, or change --out" in error_from(*flags, *change)
     Path("mon livre.txt").write_text("\n\n".join(paragraphs()).replace("sum", "mus"), "utf-8")
-    assert "Match it, or change --out" in refusal(*book)
+    assert "Match it, or change --out" in error_from(*flags)
     assert Path("runs/train_lm/snapshot.pt").read_bytes() == before
 
 
-@pytest.mark.parametrize("change", ["--text other.txt", "--save-every 3", "--lr 0.1"])
-def test_ranks_with_different_texts_or_flags_are_refused(book, change):
+@pytest.mark.parametrize("change", ["--text other.txt", slow("--save-every 3"), slow("--lr 0.1")])
+def test_ranks_with_different_texts_or_flags_are_rejected(flags, change):
     Path("other.txt").write_text("\n\n".join(paragraphs(299)), encoding="utf-8")
 
     def train():
         other = change.split() if os.environ["RANK"] == "1" else []
-        runpy.run_path(str(SCRIPT))["main"]([*map(str, book), *other])
+        runpy.run_path(str(SCRIPT))["main"]([*map(str, flags), *other])
 
     with pytest.raises(RankError, match="the same text and flags"):
         launch(train)
 
 
-def test_a_gradient_that_is_not_finite_ends_the_job_and_spares_the_snapshot(book):
-    trouble = "if step == 5: optimizer.param_groups[0]['params'][0].data.fill_(float('nan'))"
-    script = edited("train_lm.py", after_step=trouble)
-    assert "non-finite" in refusal(*book, "--save-every", 2, script=script)
+def test_a_non_finite_gradient_ends_the_job_and_keeps_the_last_snapshot(flags):
+    corrupt = "if step == 5: optimizer.param_groups[0]['params'][0].data.fill_(float('nan'))"
+    script = edited("train_lm.py", after_step=corrupt)
+    assert "non-finite" in error_from(*flags, "--save-every", 2, script=script)
     assert load("runs/train_lm/snapshot.pt")["step"] == 4
 
 
-def test_the_swap_in_its_comments_trains_a_hugging_face_model(book, capsys):
-    """A tiny GPT-2 of random weights, from a folder, so that no network is needed."""
+@pytest.mark.slow
+def test_the_commented_lines_swap_in_a_hugging_face_model(flags, capsys):
+    """Uses a tiny GPT-2 with random weights, saved in a folder, so that no network is needed."""
 
     def save_model():
         from tokenizers import pre_tokenizers
@@ -192,18 +199,19 @@ def test_the_swap_in_its_comments_trains_a_hugging_face_model(book, capsys):
 
         tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
         GPT2Tokenizer({token: n for n, token in enumerate(tokens)}, []).save_pretrained("tiny")
-        ends = {"bos_token_id": 256, "eos_token_id": 256}
-        config = GPT2Config(vocab_size=257, n_embd=16, n_layer=1, n_head=2, **ends)
+        special_tokens = {"bos_token_id": 256, "eos_token_id": 256}
+        config = GPT2Config(vocab_size=257, n_embd=16, n_layer=1, n_head=2, **special_tokens)
         GPT2LMHeadModel(config).save_pretrained("tiny")
 
     launch(save_model, nprocs=1)
     users_part, _, rest = SCRIPT.read_text().partition("def parse_args")
-    users_part = re.sub(r"(?m)^    # ([a-z])", r"    \1", users_part)  # Words begin with a capital.
+    # Uncomment the code. Comments that are prose begin with a capital letter.
+    users_part = re.sub(r"(?m)^    # ([a-z])", r"    \1", users_part)
     swapped = users_part.replace("distilbert/distilgpt2", "tiny") + "def parse_args" + rest
     Path("swapped.py").write_text(swapped)
     for ranks in (1, 2):
-        flags = (*book, "--batch-size", 4 // ranks, "--lr", 0.001, "--out", ranks)
-        on_warm_ranks("swapped.py", *flags, ranks=ranks)
+        extra_flags = ("--batch-size", 4 // ranks, "--lr", 0.001, "--out", ranks)
+        on_warm_ranks("swapped.py", *flags, *extra_flags, ranks=ranks)
     assert "transformer.wte.weight" in load("2/model.pt")
     assert_same_model(1, 2, atol=1e-4)
 

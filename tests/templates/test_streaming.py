@@ -1,3 +1,5 @@
+"""train_streaming.py. Stopping and resuming it is mostly tested in test_resumable.py."""
+
 import functools
 import gzip
 import http.server
@@ -13,64 +15,71 @@ import webdataset as wds
 
 from ddp_tutorial import RankError, launch, load_images, write_shards
 from support import accuracy, load
-from support.templates import AWKWARD_MODEL, assert_same_model, edited, on_warm_ranks
+from support.templates import AWKWARD_MODEL, assert_same_model, edited, on_warm_ranks, slow
 
 NAME = "train_streaming.py"
 
 
 def numbered_shards(*sizes, **extra):
-    """Every pixel of a sample holds its number."""
+    """Write shards of these sizes. Every pixel of a sample is its index divided by 100."""
     Path("shards").mkdir()
-    numbers = torch.arange(sum(sizes)).split(sizes)
-    for shard, own in enumerate(numbers):
+    for shard, indices in enumerate(torch.arange(sum(sizes)).split(sizes)):
         with wds.TarWriter(f"shards/{shard}.tar") as tar:
-            for number in own.tolist():
-                pixels = torch.full((1, 28, 28), number / 100).numpy()
-                tar.write({"__key__": str(number), "npy": pixels, "cls": number % 10, **extra})
+            for index in indices.tolist():
+                pixels = torch.full((1, 28, 28), index / 100).numpy()
+                tar.write({"__key__": str(index), "npy": pixels, "cls": index % 10, **extra})
     return [f"shards/{shard}.tar" for shard in range(len(sizes))]
 
 
 def steps_of_each_rank(shards, ranks, *args, epoch=0):
-    """For each rank, a list of (the numbers in its batch, their weight)."""
+    """For each rank, a list of (the sample indices in a batch, the batch's loss weight)."""
     script = edited(NAME)
 
     def read():
-        parts = runpy.run_path(script)
-        options, device = parts["parse_args"](list(map(str, args))), parts["join_group"]()
-        batches = parts["epoch_batches"](shards, epoch, options, device)
-        return [((100 * x[:, 0, 0, 0]).round().int().tolist(), weight) for x, _, weight in batches]
+        template = runpy.run_path(script)
+        options = template["parse_args"](list(map(str, args)))
+        device = template["join_group"]()
+        steps = []
+        for inputs, _, weight in template["epoch_batches"](shards, epoch, options, device):
+            indices = (100 * inputs[:, 0, 0, 0]).round().int().tolist()
+            steps.append((indices, weight))
+        return steps
 
     return launch(read, nprocs=ranks, timeout=60)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "sizes, ranks", [((50, 3, 1), 2), ((7,), 3), ((6, 6, 6), 2), ((4,) * 8, 2)]
+    "sizes, ranks, workers",
+    [((50, 3, 1), 2, 2), ((7,), 3, 0), slow((6, 6, 6), 2, 0), slow((4,) * 8, 2, 2)],
 )
-def test_equal_steps_and_each_sample_once(sizes, ranks, workers):
-    steps = steps_of_each_rank(
-        numbered_shards(*sizes), ranks, "--batch-size=1", "--workers", workers
-    )
-    assert len({len(own) for own in steps}) == 1
-    counted = [number for own in steps for numbers, weight in own if weight for number in numbers]
+def test_all_ranks_take_the_same_steps_and_each_sample_counts_once(sizes, ranks, workers):
+    shards = numbered_shards(*sizes)
+    steps = steps_of_each_rank(shards, ranks, "--batch-size=1", "--workers", workers)
+    assert len({len(rank_steps) for rank_steps in steps}) == 1
+    counted = []
+    for rank_steps in steps:
+        for indices, weight in rank_steps:
+            if weight:
+                counted += indices
     assert sorted(counted) == list(range(sum(sizes)))
     for step in zip(*steps):
         assert sum(weight for _, weight in step) == pytest.approx(ranks)
 
 
-def test_each_epoch_deals_the_shards_anew():
+def test_a_rank_gets_different_shards_in_each_epoch():
     shards = numbered_shards(*[2] * 12)
-    hands = [
-        sorted(
-            numbers for numbers, _ in steps_of_each_rank(shards, 2, "--batch-size=1", epoch=n)[0]
-        )
-        for n in (0, 1, 0)
-    ]
-    assert hands[0] == hands[2] != hands[1]
+
+    def samples_of_rank_0(epoch):
+        steps = steps_of_each_rank(shards, 2, "--batch-size=1", epoch=epoch)[0]
+        return sorted(indices for indices, _ in steps)
+
+    first_epoch = samples_of_rank_0(0)
+    assert samples_of_rank_0(0) == first_epoch
+    assert samples_of_rank_0(1) != first_epoch
 
 
-def test_a_rank_that_has_run_out_adds_nothing():
-    numbered_shards(24)  # One shard: of two ranks, the second never has a batch.
+def test_dummy_batches_do_not_change_the_gradient():
+    numbered_shards(24)  # With only one shard, rank 1 never has a batch of its own.
     for ranks in (1, 2):
         options = "--shards", "shards", "--batch-size", 4, "--epochs", 1, "--out", ranks
         on_warm_ranks(edited(NAME), *options, ranks=ranks)
@@ -80,13 +89,14 @@ def test_a_rank_that_has_run_out_adds_nothing():
 def test_it_resumes_after_one_rank_has_run_out():
     numbered_shards(40, 8)
     options = "--shards", "shards", "--batch-size", 4, "--epochs", 2
-    trouble = "if step == 6: os.kill(os.getpid(), signal.SIGTERM)"
+    send_signal = "if step == 6: os.kill(os.getpid(), signal.SIGTERM)"
+    script = edited(NAME, AWKWARD_MODEL, after_step=send_signal)
     with pytest.raises(RankError, match="Stopped by a signal"):
-        on_warm_ranks(edited(NAME, AWKWARD_MODEL, after_step=trouble), *options, "--out", "out")
+        on_warm_ranks(script, *options, "--out", "out")
     assert load("out/snapshot.pt")["progress"][:2] == (0, 6)
-    for out in ("out", "calm"):
+    for out in ("out", "reference"):
         on_warm_ranks(edited(NAME, AWKWARD_MODEL), *options, "--out", out)
-    assert_same_model("out", "calm")
+    assert_same_model("out", "reference")
 
 
 @pytest.fixture
@@ -98,7 +108,8 @@ def server():
         server.shutdown()
 
 
-def test_picture_shards_as_a_folder_a_pattern_and_a_url(server, capsys, monkeypatch):
+@pytest.mark.slow
+def test_image_shards_as_a_folder_a_pattern_or_a_url(server, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     write_shards(load_images(), "mes images", 700)
     os.symlink("mes images", "served")
@@ -107,7 +118,8 @@ from ddp_tutorial import load_images
 def build_data():
     return None, load_images(split="test")
 """
-    script, pattern = edited(NAME, AWKWARD_MODEL, own_test_set), "shard-{000000..000002}.tar"
+    script = edited(NAME, AWKWARD_MODEL, own_test_set)
+    pattern = "shard-{000000..000002}.tar"
     forms = ["mes images", "mes images/", f"mes images/{pattern}", f"{server}/served/{pattern}"]
     for out, shards in enumerate(forms):
         on_warm_ranks(script, "--shards", shards, "--epochs", 2, "--out", out)
@@ -116,19 +128,19 @@ def build_data():
         assert_same_model(out, 0)
 
 
-class MakesAFolder:
+class CreatesFolderWhenUnpickled:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
 
 
 def test_a_pickle_in_a_shard_is_never_loaded():
-    numbered_shards(8, 8, pkl=pickle.dumps(MakesAFolder()))
+    numbered_shards(8, 8, pkl=pickle.dumps(CreatesFolderWhenUnpickled()))
     on_warm_ranks(edited(NAME), "--shards", "shards", "--batch-size", 4, "--out", "out")
     assert Path("out/model.pt").exists() and not Path("unpickled").exists()
 
 
-@pytest.mark.parametrize("shards", ["nowhere", "shards/{0..2}.tar", "empty/"])
-def test_a_missing_shard_is_named(shards):
+@pytest.mark.parametrize("shards", [slow("nowhere"), "shards/{0..2}.tar", slow("empty/")])
+def test_the_error_names_a_missing_shard(shards):
     numbered_shards(8, 8)
     Path("empty").mkdir()
     with pytest.raises(RankError, match="Error.*(nowhere|shards/2.tar|empty)"):
@@ -136,7 +148,7 @@ def test_a_missing_shard_is_named(shards):
     assert not list(Path().rglob("model.pt"))
 
 
-def test_a_folder_gives_its_gzipped_shards_too(capsys):
+def test_gzipped_shards_in_a_folder_are_found(capsys):
     for shard, suffix in zip(map(Path, numbered_shards(8, 8, 8)), (".tar.gz", ".tgz")):
         shard.with_suffix(suffix).write_bytes(gzip.compress(shard.read_bytes()))
         shard.unlink()

@@ -1,7 +1,8 @@
-"""What is promised of every file that people copy to a bare node."""
+"""Every template must work when it is copied by itself to a machine without this package."""
 
 import ast
-import importlib.metadata
+import functools
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -9,22 +10,30 @@ from pathlib import Path
 import pytest
 
 from ddp_tutorial.launching.shell import run
-from support import SCRIPTS, accuracy, words
-from support.environments import environment_with_only, with_requirements
+from support import accuracy, load, words
+from support.environments import environment_with_only
+from support.templates import TEMPLATES
 
-FILES = sorted(SCRIPTS.glob("templates/*.py"))
+each_template = pytest.mark.parametrize(
+    "path", sorted(TEMPLATES.glob("*.py")), ids=lambda path: path.stem
+)
+needs_symlinks = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+
+# Runs a script as `python SCRIPT ARGS` does, and then prints the names of the remaining threads.
+RUN_AND_LIST_THREADS = """
+import glob, runpy, sys
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+print([open(path).read() for path in glob.glob("/proc/self/task/*/comm")])
+"""
 
 
-def streams(path):
-    return path.stem in ("train_streaming", "07_webdataset")
+def required_packages(path):
+    return ("torch", "webdataset") if path.stem == "train_streaming" else ("torch",)
 
 
-def promised(path):
-    return ("torch", "torchvision", *(["webdataset"] if streams(path) else []))
-
-
-def outside_imports(path):
-    """Every import in the file, also those in functions that a short run would not call."""
+def third_party_imports(path):
+    """Includes the imports inside functions, which a short run might never call."""
     modules = set()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
@@ -34,62 +43,83 @@ def outside_imports(path):
     return {module.split(".")[0] for module in modules} - sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_a_template_opens_with_its_commands_and_the_users_parts(path):
-    tree = ast.parse(path.read_text())
-    assert outside_imports(path) == ({"torch", "webdataset"} if streams(path) else {"torch"})
-    header = ast.get_docstring(tree).lower()
-    assert all(part in header for part in ("one gpu", "one node", "two nodes", "left out"))
-    functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+def functions_in(name):
+    """The source code of each of the template's top-level functions, in order."""
+    source = (TEMPLATES / f"train_{name}.py").read_text()
+    functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    return {node.name: ast.get_source_segment(source, node) for node in functions}
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """A function that returns a Python that has only torchvision and the given packages."""
+
+    @functools.cache
+    def create(packages):
+        python = environment_with_only(tmp_path_factory.mktemp("env"), (*packages, "torchvision"))
+        for absent in ("ddp_tutorial", "tqdm"):
+            assert "No module" in run(words(python, "-c", f"import {absent}"), fails=True)
+        return python
+
+    return create
+
+
+@each_template
+def test_it_begins_with_its_launch_commands_and_the_functions_to_replace(path):
+    docstring = ast.get_docstring(ast.parse(path.read_text())).lower()
+    assert all(part in docstring for part in ("one gpu", "one node", "two nodes", "left out"))
+    functions = list(functions_in(path.stem.removeprefix("train_")))
     assert functions[:2] == ["build_model", "build_data"]
 
 
-def test_what_a_template_takes_over_from_the_one_before_is_unchanged():
-    def functions(name):
-        text = (SCRIPTS / f"templates/train_{name}.py").read_text()
-        definitions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
-        return {node.name: ast.get_source_segment(text, node) for node in definitions}
+@each_template
+def test_it_imports_only_its_required_packages(path):
+    assert third_party_imports(path) == set(required_packages(path))
 
-    always = {"parse_args", "train"}
+
+def test_functions_copied_from_the_previous_template_are_unchanged():
+    always_changed = {"parse_args", "train"}
     for old, new, changed in [
-        ("single", "ddp", always | {"evaluate", "main"}),
-        ("ddp", "resumable", always | {"main"}),
-        ("resumable", "streaming", always | {"epoch_batches"}),
+        ("single", "ddp", always_changed | {"evaluate", "main"}),
+        ("ddp", "resumable", always_changed | {"main"}),
+        ("resumable", "streaming", always_changed | {"epoch_batches"}),
     ]:
-        before, after = functions(old), functions(new)
+        before, after = functions_in(old), functions_in(new)
         assert {name for name in before if before[name] != after.get(name)} == changed
     for name in ("join_group", "save_atomically", "sum_over_ranks", "from_all_ranks", "main"):
-        assert functions("lm")[name] == functions("resumable")[name]
-
-
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_it_imports_only_what_it_promises(path):
-    providers = importlib.metadata.packages_distributions()
-    allowed = with_requirements(promised(path))
-    for module in outside_imports(path):
-        assert allowed.keys() & providers.get(module, ()), f"{path.name} imports {module}"
+        assert functions_in("lm")[name] == functions_in("resumable")[name]
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_copied_alone_it_trains_in_a_bare_environment(path, tmp_path_factory):
-    python = environment_with_only(tmp_path_factory.mktemp("env"), promised(path))
-    for absent in ("ddp_tutorial", "tqdm"):
-        assert "No module" in run(words(python, "-c", f"import {absent}"), fails=True)
+@needs_symlinks
+@each_template
+def test_it_learns_under_plain_python_in_a_bare_environment_and_exits_cleanly(path, bare_python):
     shutil.copy(path, ".")
-    ranks = 1 if path.stem == "train_single" else 2
-    launcher = f"torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}"
-    is_template = path.parent.name == "templates"
-    length = {"train_lm": "--steps 100"}.get(path.stem, "" if is_template else "5")
-    output = run(f"{words(python)} -m {launcher} {path.name} {length} --out 'mes résultats'")
-    if path.stem == "train_lm":
+    is_language_model = path.stem == "train_lm"
+    flags = ["--steps", 100, "--batch-size", 32] if is_language_model else ["--epochs", 2]
+    python = bare_python(required_packages(path))
+    output = run(words(python, "-c", RUN_AND_LIST_THREADS, path.name, *flags))
+
+    *_, last_line, threads = output.splitlines()
+    weights = load(f"runs/{path.stem}/model.pt")
+    if is_language_model:
         assert float(output.partition("Test loss: ")[2].split()[0]) < 2.8
-        assert Path("mes résultats/model.pt").is_file()
-        return
-    assert accuracy(output) >= 0.75
-    if is_template:
-        assert output.splitlines()[-1].startswith("Test accuracy")
-        assert Path("mes résultats/model.pt").is_file()
     else:
-        assert "Data: synthetic" in output
+        assert "Epoch 1 | Steps: 128 | Loss: " in output
+        assert last_line.startswith("Test accuracy") and accuracy(output) >= 0.75
+        runpy.run_path(str(path))["build_model"]().load_state_dict(weights)
+    if sys.platform == "linux":  # A leftover gloo thread can abort the process as Python exits.
+        assert "python" in threads and "gloo" not in threads
+
+
+@pytest.mark.slow
+@needs_symlinks
+def test_it_learns_under_torchrun_in_a_bare_environment(bare_python):
+    """The templates share their start-up code, so this uses the one with the most imports."""
+    path = TEMPLATES / "train_streaming.py"
+    shutil.copy(path, ".")
+    python = bare_python(required_packages(path))
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    output = run(f"{words(python)} {torchrun} {path.name} --epochs 2 --out 'mes résultats'")
+    assert output.splitlines()[-1].startswith("Test accuracy") and accuracy(output) >= 0.75
+    assert Path("mes résultats/model.pt").is_file()
