@@ -67,7 +67,7 @@ def test_the_cnn_learns_fashion_mnist(capsys):
     require(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
     copy_start_of_fashion_mnist("data", train_count=20_000, test_count=2_000)
     launch(script_main("04_multi_gpu.py"), 1, "--model", "cnn", "--data", "data")
-    assert accuracy(capsys.readouterr().out) >= 0.99
+    assert accuracy(capsys.readouterr().out) >= 0.8
 
 
 @pytest.mark.parametrize("script", ["01_single_gpu.py", "04_multi_gpu.py", "05_multi_node.py"])

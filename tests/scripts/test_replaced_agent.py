@@ -1,4 +1,4 @@
-"""Replacing a lost node under the c10d rendezvous, as lesson 06 and the reference describe."""
+"""Replacing a lost node under the c10d rendezvous, as docs/troubleshooting.md describes."""
 
 from pathlib import Path
 

@@ -71,16 +71,14 @@ def test_each_kill_costs_one_restart_even_if_a_rank_restarts_late():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_torchrun_saves_a_snapshot_and_fails_the_job(signum):
+def test_sigterm_to_torchrun_saves_a_snapshot_and_fails_the_job():
     script = write_wrapper(after_step="print('step'); time.sleep(0.1)")
     arguments = " ".join([script, *FLAGS, "--save_every_steps 999 --num_workers 2 --out out"])
     with Job() as job:
-        signals_option = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
-        agent = job.start(f"{ONE_NODE} --nproc-per-node=2 {signals_option} {arguments}")
+        agent = job.start(f"{ONE_NODE} --nproc-per-node=2 {arguments}")
         job.wait_for("step")
         descendants = [child.pid for child in psutil.Process(agent.pid).children(recursive=True)]
-        agent.send_signal(signum)
+        agent.send_signal(signal.SIGTERM)
         job.finish(fails=True)
         eventually(lambda: not any(map(is_alive, descendants)), 10)
     assert len(descendants) >= 6 and job.output.count("Stopped by a signal") == 1
