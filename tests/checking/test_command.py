@@ -302,10 +302,13 @@ def test_only_a_limited_number_of_steps_and_epochs_is_recorded():
         assert len(run.ranks[0].events_of(LoaderPass)) == MAX_PASSES_PER_LOCATION + evaluations
 
 
-def test_the_manual_lists_every_rule_and_the_readme_shows_a_real_report():
+def test_the_manual_lists_every_rule():
     manual = (ROOT / "docs/check.md").read_text()
     assert all(f"`{name}`" in manual for name in RULE_NAMES)
 
+
+@pytest.mark.slow
+def test_the_readme_shows_a_real_report():
     template = (ROOT / "scripts/templates/train_ddp.py").read_text()
     Path("train.py").write_text(template.replace("sampler.set_epoch(epoch)", "pass"))
     finding_and_lists = str(check_script("train.py")).rpartition("\n\n")[0]
