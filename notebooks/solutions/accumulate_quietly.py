@@ -1,10 +1,10 @@
-def accumulate_quietly(model, pieces):
+def accumulate_quietly(model, micro_batches):
     def forward_and_backward(micro_batch):
         # backward() adds to .grad, so divide by the number of micro-batches to get their mean.
-        loss = model(micro_batch).square().mean() / len(pieces)
+        loss = model(micro_batch).square().mean() / len(micro_batches)
         loss.backward()
 
     with model.no_sync():
-        for micro_batch in pieces[:-1]:
+        for micro_batch in micro_batches[:-1]:
             forward_and_backward(micro_batch)
-    forward_and_backward(pieces[-1])  # Only this one all-reduces the accumulated gradients.
+    forward_and_backward(micro_batches[-1])  # Only this one all-reduces the accumulated gradients.
