@@ -19,9 +19,11 @@ dependencies:
   - pip
   - psutil
   - pyyaml
+  - requests>=2.32
   - sphinx-book-theme>=1.1.4
   - sphinx-copybutton
   - tensorboard
   - tqdm
+  - urllib3>=2.2
   - pip:
       - sphinx-revealjs~=3.2.1

@@ -1,3 +1,5 @@
+"""Folder layouts that load_images accepts, warns about or rejects."""
+
 import os
 
 import pytest
@@ -12,7 +14,7 @@ def root(tmp_path):
     return tmp_path / "set"
 
 
-def fill(root, *folders, count=5, suffix="png"):
+def write_images(root, *folders, count=5, suffix="png"):
     for folder in folders:
         (root / folder).mkdir(parents=True, exist_ok=True)
         for number in range(count):
@@ -27,11 +29,13 @@ def folders(root, split):
     return sorted({os.path.dirname(name) for name in files(root, split)})
 
 
-def test_samples_are_those_of_image_folder_in_its_order(root, tmp_path, capsys):
-    fill(root / "train", "b", "b/x", "b/x/y", "b/x-1", "b/x z", "B/deep/er", "a.jpg", "10", "9")
+def test_samples_and_their_order_match_torchvision(root, tmp_path, capsys):
+    write_images(
+        root / "train", "b", "b/x", "b/x/y", "b/x-1", "b/x z", "B/deep/er", "a.jpg", "10", "9"
+    )
     for suffix in ("JPEG", "ppm", "pgm", "bmp", "tiff", "webp"):
-        fill(root / "train", "b", count=11, suffix=suffix)
-    fill(tmp_path, "elsewhere", "set/test/b")
+        write_images(root / "train", "b", count=11, suffix=suffix)
+    write_images(tmp_path, "elsewhere", "set/test/b")
     (root / "train/linked").symlink_to(tmp_path / "elsewhere")
     (root / "train/9/more").symlink_to(tmp_path / "elsewhere")
     (root / "train/9/one.png").symlink_to(tmp_path / "elsewhere/0.png")
@@ -41,9 +45,9 @@ def test_samples_are_those_of_image_folder_in_its_order(root, tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_every_fifth_picture_of_a_class_is_held_out(root):
-    fill(root, "a", count=11)
-    fill(root, "b", "b/more", count=3)
+def test_every_fifth_image_of_a_class_is_held_out(root):
+    write_images(root, "a", count=11)
+    write_images(root, "b", "b/more", count=3)
     assert files(root, "test") == ["a/3.png", "a/8.png", "b/more/1.png"]
     assert len(set(files(root, "train") + files(root, "test"))) == 17
 
@@ -62,15 +66,15 @@ def test_every_fifth_picture_of_a_class_is_held_out(root):
         ("archive/pets/train", "archive/pets/val"),
     ],
 )
-def test_splits_under_the_names_that_people_give_them(root, train, test):
-    fill(root, f"{train}/cat", f"{train}/dog", f"{test}/dog", "__MACOSX/archive")
+def test_common_split_names_are_recognised(root, train, test):
+    write_images(root, f"{train}/cat", f"{train}/dog", f"{test}/dog", "__MACOSX/archive")
     assert load_images(root).classes == ["cat", "dog"] and len(load_images(root)) == 10
     assert folders(root, "test") == [f"{test}/dog"]
     assert {label for _, label in load_images(root, "test").samples} == {1}
 
 
 @pytest.mark.parametrize(
-    "present, chosen, unread",
+    "present, chosen, skipped",
     [
         (["test/a", "val/a"], "test/a", "val"),
         (["test", "valid/a"], "valid/a", "test"),
@@ -79,38 +83,38 @@ def test_splits_under_the_names_that_people_give_them(root, train, test):
         (["extra/a", "val/a"], "val/a", "extra"),
     ],
 )
-def test_the_held_out_folder_that_is_not_read_is_named(root, capsys, present, chosen, unread):
-    fill(root, "train/a", "train/b", *present)
+def test_an_unused_held_out_folder_is_reported(root, capsys, present, chosen, skipped):
+    write_images(root, "train/a", "train/b", *present)
     assert len(files(root, "train")) == 10 and folders(root, "test") == [chosen]
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("Left out") and line.endswith(f"{root / unread}.")
+    assert line.startswith("Skipped") and line.endswith(f"{root / skipped}.")
 
 
 @pytest.mark.parametrize(
-    "inside, beside", [("train", []), ("zip/pets", []), ("train", ["test1"]), ("Train", ["Test"])]
+    "parent, siblings", [("train", []), ("zip/pets", []), ("train", ["test1"]), ("Train", ["Test"])]
 )
-def test_without_a_labelled_test_folder_a_fifth_is_held_out(root, capsys, inside, beside):
-    fill(root, f"{inside}/cat", f"{inside}/dog", *beside)
-    assert files(root, "test") == [f"{inside}/cat/4.png", f"{inside}/dog/4.png"]
+def test_without_a_labelled_test_folder_a_fifth_is_held_out(root, capsys, parent, siblings):
+    write_images(root, f"{parent}/cat", f"{parent}/dog", *siblings)
+    assert files(root, "test") == [f"{parent}/cat/4.png", f"{parent}/dog/4.png"]
     assert len(files(root, "train")) == 8
-    assert capsys.readouterr().err.count("a fifth") == len(beside)
+    assert capsys.readouterr().err.count("a fifth") == len(siblings)
 
 
-def test_train_stays_whole_beside_an_unlabelled_test(root):
-    fill(root, "train/cat", "train/dog", "test")
+def test_nothing_is_held_out_next_to_an_unlabelled_test_folder(root):
+    write_images(root, "train/cat", "train/dog", "test")
     assert len(load_images(root)) == 10
     with pytest.raises(UsageError, match="give .*set/train to hold out a fifth"):
         load_images(root, "test")
 
 
 @pytest.mark.parametrize(
-    "classes, notes",
+    "classes, warnings",
     [(["bus", "train"], 1), (["invalid", "valid"], 1), (["bullet_train", "test_tube"], 0)],
 )
-def test_a_class_may_be_named_like_a_split(root, capsys, classes, notes):
-    fill(root, *classes)
+def test_a_class_may_be_named_like_a_split(root, capsys, classes, warnings):
+    write_images(root, *classes)
     assert load_images(root).classes == classes
-    assert capsys.readouterr().err.count("named like a split") == notes
+    assert capsys.readouterr().err.count("named like a split") == warnings
 
 
 @pytest.mark.parametrize(
@@ -126,20 +130,20 @@ def test_a_class_may_be_named_like_a_split(root, capsys, classes, notes):
         (["v1/pets/train/a", "v1/pets/val/a", "figures"], "splits of its own"),
     ],
 )
-def test_splits_never_pass_for_classes(root, layout, message):
-    fill(root, *layout)
+def test_splits_are_never_mistaken_for_classes(root, layout, message):
+    write_images(root, *layout)
     with pytest.raises(UsageError, match=message):
         load_images(root)
 
 
-def test_a_test_class_that_training_lacks_is_refused(root):
-    fill(root, "train/a", "train/b", "valid/a", "valid/c")
-    with pytest.raises(UsageError, match="valid/c is no class"):
+def test_a_test_class_that_training_lacks_is_rejected(root):
+    write_images(root, "train/a", "train/b", "valid/a", "valid/c")
+    with pytest.raises(UsageError, match="valid/c is not a class"):
         load_images(root, "test")
 
 
-def test_each_kind_of_omission_gets_one_line(root, capsys):
-    fill(root, ".", "a", "c")
+def test_each_kind_of_skipped_file_gets_one_warning(root, capsys):
+    write_images(root, ".", "a", "c")
     (root / "b").mkdir()
     for name in ("a/1.heic", "a/.2.png", "c/notes.txt", "c/Thumbs.db", "c/._1.png", ".DS_Store"):
         (root / name).touch()
@@ -157,16 +161,16 @@ def test_each_kind_of_omission_gets_one_line(root, capsys):
     "layout",
     [["pets", "pets/cat", "pets/dog"], ["essai/chat", "essai/chien", "jeu/chat", "jeu/chien"]],
 )
-def test_a_class_that_may_hold_the_classes_is_named(root, capsys, layout):
-    fill(root, *layout)
+def test_a_class_whose_subfolders_may_be_the_classes_gets_a_warning(root, capsys, layout):
+    write_images(root, *layout)
     load_images(root)
     assert "its subfolders may be the classes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("link", ["c", "a/more", "a/9.png"])
 @pytest.mark.parametrize("target", ["unmounted", "itself"])
-def test_a_broken_link_is_refused(root, link, target):
-    fill(root, "a", "b")
+def test_a_broken_link_is_rejected(root, link, target):
+    write_images(root, "a", "b")
     (root / link).symlink_to(root / link if target == "itself" else root / target)
     with pytest.raises(UsageError, match=f"{link} is a broken link"):
         load_images(root)
@@ -174,14 +178,14 @@ def test_a_broken_link_is_refused(root, link, target):
 
 @pytest.mark.parametrize("link, target", [("a/up", "."), ("a/up", ".."), ("up", "."), ("up", "..")])
 def test_a_link_that_loops_is_not_followed(root, capsys, link, target):
-    fill(root, "a", "b")
+    write_images(root, "a", "b")
     (root / link).symlink_to(target)
     assert folders(root, "train") == ["a", "b"] == load_images(root).classes
     assert f"{root / link}." in capsys.readouterr().err
 
 
-def test_ranks_agree_and_one_of_them_reports(root, capsys):
-    fill(root, ".", "a/x", "a/y", "b")
+def test_ranks_list_the_same_samples_and_only_one_warns(root, capsys):
+    write_images(root, ".", "a/x", "a/y", "b")
     first, second = launch(lambda: load_images(root).samples)
     assert first == second and len(first) == 12
-    assert "".join(capsys.readouterr()).count("Left out") == 1
+    assert "".join(capsys.readouterr()).count("Skipped") == 1

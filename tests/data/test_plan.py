@@ -6,8 +6,8 @@ from ddp_tutorial import UsageError
 from ddp_tutorial.data.shards.plan import StreamPlan
 
 
-def dealt(plan, epoch):
-    """For each rank, the (shard, position) pairs of each of its workers."""
+def assigned_samples(plan, epoch):
+    """Return the (shard, position) pairs that each worker of each rank reads."""
     return [
         [
             [
@@ -21,33 +21,34 @@ def dealt(plan, epoch):
     ]
 
 
-def test_any_shards_ranks_and_workers():
-    chance = random.Random(0)
-    refused = 0
+def test_each_sample_is_assigned_once_for_any_shards_ranks_and_workers():
+    rng = random.Random(0)
+    rejected = 0
     for seed in range(1500):
-        counts = tuple(chance.choice([0, 1, 2, 3, 7, 50]) for _ in range(chance.randint(1, 9)))
-        ranks, workers = chance.randint(1, 8), chance.randint(1, 4)
-        batch = chance.randint(ranks, 5 * ranks)
+        counts = tuple(rng.choice([0, 1, 2, 3, 7, 50]) for _ in range(rng.randint(1, 9)))
+        ranks, workers = rng.randint(1, 8), rng.randint(1, 4)
+        global_batch_size = rng.randint(ranks, 5 * ranks)
         if sum(counts) < ranks:
-            refused += 1
+            rejected += 1
             with pytest.raises(UsageError, match="Use fewer ranks"):
-                StreamPlan(counts, batch, ranks, workers, seed)
+                StreamPlan(counts, global_batch_size, ranks, workers, seed)
             continue
-        plan = StreamPlan(counts, batch, ranks, workers, seed)
-        hands = dealt(plan, epoch=seed % 3)
+        plan = StreamPlan(counts, global_batch_size, ranks, workers, seed)
+        by_rank = assigned_samples(plan, epoch=seed % 3)
         everything = [(shard, n) for shard, count in enumerate(counts) for n in range(count)]
-        assert sorted(pair for rank in hands for hand in rank for pair in hand) == everything
+        assigned = [pair for by_worker in by_rank for pairs in by_worker for pair in pairs]
+        assert sorted(assigned) == everything
         sizes = [[plan.batch_size(r, step) for step in range(plan.steps)] for r in range(ranks)]
         for rank in range(ranks):
             needed = [sum(sizes[rank][worker::workers]) for worker in range(workers)]
-            assert [len(hand) for hand in hands[rank]] == needed
-        for step, shares in enumerate(zip(*sizes)):
-            assert 1 <= min(shares) >= max(shares) - 1
-            assert sum(shares) == len(plan.step_range(step))
-            assert sum(shares) <= max(batch, 2 * ranks - 1)
-    assert 0 < refused < 300
+            assert [len(pairs) for pairs in by_rank[rank]] == needed
+        for step, local_batch_sizes in enumerate(zip(*sizes)):
+            assert 1 <= min(local_batch_sizes) >= max(local_batch_sizes) - 1
+            assert sum(local_batch_sizes) == len(plan.step_range(step))
+            assert sum(local_batch_sizes) <= max(global_batch_size, 2 * ranks - 1)
+    assert 0 < rejected < 300
 
 
-def test_even_one_shard_is_dealt_anew():
+def test_even_a_single_shard_is_divided_differently_each_epoch():
     plan = StreamPlan((1000,), 10, 2, 1, 0)
-    assert len({tuple(dealt(plan, epoch)[0][0]) for epoch in range(5)}) == 5
+    assert len({tuple(assigned_samples(plan, epoch)[0][0]) for epoch in range(5)}) == 5

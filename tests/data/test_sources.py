@@ -1,3 +1,5 @@
+"""The sources that load_images accepts: built-in data, IDX files, folders and downloads."""
+
 import functools
 import gzip
 import http.server
@@ -25,14 +27,14 @@ def idx(tmp_path):
 
 
 @pytest.fixture
-def photos(tmp_path):
-    for name, shade in (("chat é", 40), ("dog", 200)):
-        (tmp_path / "photos" / name).mkdir(parents=True)
+def image_folder(tmp_path):
+    for name, brightness in (("chat é", 40), ("dog", 200)):
+        (tmp_path / "image_folder" / name).mkdir(parents=True)
         for number in range(10):
             suffix = ("png", "JPG")[number % 2]
-            picture = Image.new(("RGBA", "RGB")[number % 2], (30 + number, 50), (shade,) * 3)
-            picture.save(tmp_path / "photos" / name / f"{number}.{suffix}")
-    return tmp_path / "photos"
+            image = Image.new(("RGBA", "RGB")[number % 2], (30 + number, 50), (brightness,) * 3)
+            image.save(tmp_path / "image_folder" / name / f"{number}.{suffix}")
+    return tmp_path / "image_folder"
 
 
 @pytest.mark.parametrize("source", ["sample", "synthetic"])
@@ -53,7 +55,7 @@ def test_the_sample_is_the_start_of_fashion_mnist():
 
 
 @pytest.mark.parametrize("name", [IMAGES, "train-images-idx3-ubyte", "train-images.idx3-ubyte"])
-def test_unpacked_files_under_any_usual_name(idx, name):
+def test_uncompressed_idx_files_are_found_under_common_names(idx, name):
     plain = gzip.decompress((idx / IMAGES).read_bytes())
     (idx / IMAGES).unlink()
     (idx / name).write_bytes(plain)
@@ -62,14 +64,14 @@ def test_unpacked_files_under_any_usual_name(idx, name):
 
 @pytest.mark.parametrize("unpack", [bytes, gzip.decompress])
 @pytest.mark.parametrize("keep", [0, 3, 16, 5000, -1])
-def test_a_cut_file_is_named(idx, unpack, keep):
+def test_a_truncated_idx_file_is_reported(idx, unpack, keep):
     (idx / IMAGES).write_bytes(unpack((idx / IMAGES).read_bytes())[:keep])
     with pytest.raises(UsageError, match=f"Cannot read .*{IMAGES}"):
         load_images(idx)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_an_oversized_file_is_refused_by_its_header(idx, pack):
+def test_an_oversized_file_is_rejected_by_its_header(idx, pack):
     (idx / IMAGES).write_bytes(pack(struct.pack(">4I", 0x803, 10**7, 28, 28)))
     with pytest.raises(UsageError, match=f"{IMAGES} is too large.*limit is 1,073,741,824"):
         load_images(idx)
@@ -99,11 +101,11 @@ def test_missing_and_mismatched_files(idx):
         load_images("nowhere")
 
 
-def test_class_folders_are_split_and_litter_is_ignored(photos):
-    (photos / ".ipynb_checkpoints").mkdir()
-    (photos / "dog" / "._0.png").write_text("macOS")
-    (photos / "dog" / "Thumbs.db").write_text("Windows")
-    train, test = load_images(photos), load_images(photos, "test")
+def test_class_folders_are_split_and_system_files_are_ignored(image_folder):
+    (image_folder / ".ipynb_checkpoints").mkdir()
+    (image_folder / "dog" / "._0.png").write_text("macOS")
+    (image_folder / "dog" / "Thumbs.db").write_text("Windows")
+    train, test = load_images(image_folder), load_images(image_folder, "test")
     assert (len(train), len(test), train.classes) == (16, 4, ["chat é", "dog"])
     assert not set(train.samples) & set(test.samples)
     for image, label in train:
@@ -111,34 +113,33 @@ def test_class_folders_are_split_and_litter_is_ignored(photos):
         assert image.mean() * 255 == pytest.approx((40, 200)[label], abs=2)
 
 
-def test_a_test_folder_uses_the_training_labels(photos, tmp_path):
-    shutil.copytree(photos, tmp_path / "set/train")
-    shutil.copytree(photos / "dog", tmp_path / "set/val/dog")
+def test_a_test_folder_uses_the_training_labels(image_folder, tmp_path):
+    shutil.copytree(image_folder, tmp_path / "set/train")
+    shutil.copytree(image_folder / "dog", tmp_path / "set/val/dog")
     assert [label for _, label in load_images(tmp_path / "set", "test")] == [1] * 10
 
 
-def test_sixteen_bit_grey_keeps_its_shade(photos):
-    Image.fromarray(np.full((28, 28), 0x8000, np.uint16)).save(photos / "chat é/0.png")
-    assert load_images(photos)[0][0].mean() == pytest.approx(0.5, abs=0.01)
+def test_sixteen_bit_grey_keeps_its_brightness(image_folder):
+    Image.fromarray(np.full((28, 28), 0x8000, np.uint16)).save(image_folder / "chat é/0.png")
+    assert load_images(image_folder)[0][0].mean() == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["0.png", "1.JPG"])
-def test_a_cut_picture_is_found_before_training(photos, name):
-    path = photos / "dog" / name
+def test_a_truncated_image_is_found_before_training(image_folder, name):
+    path = image_folder / "dog" / name
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(UsageError, match=f"Cannot read .*{name}"):
-        load_images(photos)
+        load_images(image_folder)
 
 
-def test_a_resnet_takes_photographs_and_grey_images(photos):
+def test_a_resnet_accepts_colour_and_grey_images(image_folder):
     model = make_model("resnet18", classes=2).eval()
-    colour = load_images(photos, shape=input_shape("resnet18"))[0][0]
+    colour = load_images(image_folder, shape=input_shape("resnet18"))[0][0]
     assert colour.shape == (3, 224, 224)
     assert model(colour[None]).shape == model(load_images()[0][0][None]).shape == (1, 2)
 
 
 def test_two_ranks_download_once(tmp_path, monkeypatch):
-    require(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
     requests = []
 
     class Mirror(http.server.SimpleHTTPRequestHandler):
@@ -150,14 +151,15 @@ def test_two_ranks_download_once(tmp_path, monkeypatch):
 
         fashion = torchvision.datasets.FashionMNIST
         fashion.mirrors = [address]
-        fashion.resources = [(name, None) for name, _ in fashion.resources]  # Debian repacks them.
+        # The mirror serves the bundled sample, whose checksums differ from the full dataset's.
+        fashion.resources = [(name, None) for name, _ in fashion.resources]
         return len(load_images("fashion-mnist", "test"))
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    handler = functools.partial(Mirror, directory=FASHION_MNIST)
+    handler = functools.partial(Mirror, directory=SAMPLE)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        assert launch(fetch, f"http://127.0.0.1:{server.server_port}/") == [10_000] * 2
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        assert launch(fetch, f"http://127.0.0.1:{server.server_port}/") == [1000] * 2
         server.shutdown()
-    # For each download, torchvision asks once to look for redirects and once for the file.
+    # For each download, torchvision sends one request to look for redirects and one for the file.
     assert len(set(requests)) == 4 and len(requests) <= 2 * 4

@@ -1,1 +1,1 @@
-"""Readers of labelled pictures."""
+"""Datasets of labelled images."""

@@ -7,7 +7,7 @@ from ddp_tutorial.data.images.memory import Images
 from ddp_tutorial.errors import UsageError
 
 SAMPLE_FOLDER = Path(__file__).parents[1] / "sample"
-# The zip of the helper that travels to Kubernetes has no room for the sample.
+# The zip of this package that is embedded in a Kubernetes job has no room for the sample.
 DEFAULT_SOURCE = "sample" if SAMPLE_FOLDER.is_dir() else "synthetic"
 FASHION_CLASSES = [
     *("T-shirt", "trousers", "pullover", "dress", "coat"),

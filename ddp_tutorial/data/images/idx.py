@@ -12,32 +12,33 @@ import torch
 from ddp_tutorial.data.images.memory import Images
 from ddp_tutorial.errors import UsageError
 
-MOST_IDX_BYTES = 1 << 30
+MAX_IDX_BYTES = 1 << 30
 
 
 def read_idx(path: Path, dimensions: int) -> torch.Tensor:
-    """An IDX file of bytes, plain or gzipped, as a tensor."""
+    """Read an IDX file of uint8 values, plain or gzipped, into a tensor."""
     try:
         with path.open("rb") as file:
-            if file.peek(2).startswith(b"\x1f\x8b"):  # Browsers unpack a .gz and keep its name.
+            # Check the content, not the name: browsers may decompress a .gz and keep its name.
+            if file.peek(2).startswith(b"\x1f\x8b"):
                 return parse_idx(gzip.GzipFile(fileobj=file), dimensions)
             return parse_idx(file, dimensions)
     except UsageError as error:
         raise UsageError(f"{path} is too large: {error}") from None
     except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
-        raise UsageError(f"Cannot read {path} ({error}). Replace it with a whole copy.") from None
+        raise UsageError(f"Cannot read {path} ({error}). Replace it with an intact copy.") from None
 
 
 def parse_idx(file: BufferedIOBase, dimensions: int) -> torch.Tensor:
-    """Reads no more than the header promises, since a small .gz can unpack to any size."""
+    """Read no more than the header declares, because a small .gz can expand to any size."""
     magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
     size = math.prod(shape)
     if magic != 0x800 + dimensions or size == 0:
-        raise ValueError("not the expected kind of IDX file, or an empty one")
-    if size > MOST_IDX_BYTES:
+        raise ValueError("it is empty, or not the expected type of IDX file")
+    if size > MAX_IDX_BYTES:
         raise UsageError(
-            f"it declares {size:,} bytes, and the limit is {MOST_IDX_BYTES:,}, as every rank "
-            "holds them all. Use a part of it, or shards."
+            f"it declares {size:,} bytes, and the limit is {MAX_IDX_BYTES:,}, because every rank "
+            "holds the whole file in memory. Use a subset, or shards."
         )
     data = bytearray()
     while chunk := file.read(min(size - len(data), 1 << 20)):

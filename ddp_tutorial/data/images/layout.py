@@ -1,11 +1,11 @@
-"""Telling split folders, wrapping folders and class folders apart."""
+"""Working out which folders of an image dataset are splits, and which are classes."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_tutorial.data.images.listing import Listing, holds_pictures, list_folder, report_paths
+from ddp_tutorial.data.images.listing import Listing, contains_images, list_folder, report_paths
 from ddp_tutorial.errors import UsageError
 
 SPLIT_FOLDER_NAME = re.compile(
@@ -19,38 +19,41 @@ USUAL_SPLIT_NAMES = ("train", "test", "val")
 
 @dataclass
 class FolderLayout:
-    """The folders that hold each split's class folders. If they are one, a fifth is held out."""
+    """The folder that holds each split's class folders.
+
+    If `test` is `train`, every fifth image is held out. If it is None, there is no test split.
+    """
 
     train: Listing
     test: Listing | None
-    unread: list[Path]
+    skipped: list[Path]
 
 
 def find_layout(folder: Path) -> FolderLayout:
-    unread: list[Path] = []
-    root = look_inside_wrappers(folder, unread)
+    skipped: list[Path] = []
+    root = skip_wrapper_folders(folder, skipped)
     training, held_out = split_folders(root)
     if not has_splits(root, training, held_out):
-        report_paths("Read as a class, though named like a split", training + held_out)
-        return FolderLayout(root, root, unread)
+        report_paths("Treated as a class, although it is named like a split", training + held_out)
+        return FolderLayout(root, root, skipped)
 
-    train = look_inside_wrappers(training[0], unread)
-    unread += [path for path in root.folders if path not in (training[0], *held_out)]
-    unread += root.pictures + root.others
+    train = skip_wrapper_folders(training[0], skipped)
+    skipped += [path for path in root.folders if path not in (training[0], *held_out)]
+    skipped += root.images + root.others
     classes = {path.name for path in train.folders}
     for candidate in held_out:
-        if test := find_labelled(candidate, classes, unread):
-            unread += [path for path in held_out if path != candidate]
-            return FolderLayout(train, test, unread)
-    # Snapshots count on all of train/ being trained on when test/ or val/ is beside it.
+        if test := find_labelled(candidate, classes, skipped):
+            skipped += [path for path in held_out if path != candidate]
+            return FolderLayout(train, test, skipped)
+    # With an unlabelled test/ or val/, all of train/ is trained on. Snapshots depend on this.
     if training[0].name == "train" and any(path.name in USUAL_SPLIT_NAMES for path in held_out):
-        return FolderLayout(train, None, unread + held_out)
-    report_paths("Has no class folders, so a fifth of the training set is held out", held_out)
-    return FolderLayout(train, train, unread)
+        return FolderLayout(train, None, skipped + held_out)
+    report_paths("No class folders here, so a fifth of the training set is held out", held_out)
+    return FolderLayout(train, train, skipped)
 
 
 def split_folders(listing: Listing) -> tuple[list[Path], list[Path]]:
-    """The subfolders named like training sets, and like held-out sets, the likeliest first."""
+    """Return the subfolders named like training sets and like held-out sets, likeliest first."""
     folders = sorted(listing.folders, key=lambda path: path.name not in USUAL_SPLIT_NAMES)
     matches = {path: match for path in folders if (match := SPLIT_FOLDER_NAME.fullmatch(path.name))}
     prefixes = Counter(match["prefix"] for match in matches.values())
@@ -64,40 +67,45 @@ def split_folders(listing: Listing) -> tuple[list[Path], list[Path]]:
 
 
 def has_splits(root: Listing, training: list[Path], held_out: list[Path]) -> bool:
-    """A name is not enough: train may be a class beside bus, and valid beside invalid."""
-    named = training + held_out
-    nested = [path for path in named if list_folder(path).folders]
-    if training and held_out and training[0] in nested:
+    """Return whether the subfolders of `root` are splits rather than classes.
+
+    The names alone do not decide it: `train` may be a class next to `bus`, and `valid` may be a
+    class next to `invalid`.
+    """
+    candidates = training + held_out
+    with_subfolders = [path for path in candidates if list_folder(path).folders]
+    if training and held_out and training[0] in with_subfolders:
         return True
-    if training and not any(holds_pictures(path) for path in root.folders if path not in named):
+    other_folders = [path for path in root.folders if path not in candidates]
+    if training and not any(contains_images(path) for path in other_folders):
         return True
-    if nested:
+    if with_subfolders:
         raise UsageError(
-            f"Cannot tell whether {nested[0]} is a split or a class. If it is a split, give that "
-            "folder, or name the splits train and test. If it is a class, rename it."
+            f"Cannot tell whether {with_subfolders[0]} is a split or a class. If it is a split, "
+            "give that folder, or name the splits train and test. If it is a class, rename it."
         )
     return False
 
 
-def look_inside_wrappers(folder: Path, unread: list[Path]) -> Listing:
-    """Unzipping often leaves a folder whose one subfolder holds everything."""
+def skip_wrapper_folders(folder: Path, skipped: list[Path]) -> Listing:
+    """Descend through folders with only one subfolder, which unzipping often creates."""
     outer = list_folder(folder)
     if len(outer.folders) != 1:
         return outer
     inner = list_folder(outer.folders[0])
-    near_splits = any(split_folders(outer) + split_folders(inner))
-    if not inner.folders or (inner.pictures and not near_splits):
+    has_split_names = any(split_folders(outer) + split_folders(inner))
+    if not inner.folders or (inner.images and not has_split_names):
         return outer
-    unread += outer.pictures + outer.others
-    return look_inside_wrappers(inner.path, unread)
+    skipped += outer.images + outer.others
+    return skip_wrapper_folders(inner.path, skipped)
 
 
-def find_labelled(folder: Path, classes: set[str], unread: list[Path]) -> Listing | None:
-    """The folder, or the one that it wraps, if that has a subfolder for any of the classes."""
+def find_labelled(folder: Path, classes: set[str], skipped: list[Path]) -> Listing | None:
+    """Return the folder, or one that it wraps, if it has a subfolder for any of the classes."""
     listing = list_folder(folder)
     if any(path.name in classes for path in listing.folders):
         return listing
-    if len(listing.folders) == 1 and (inner := find_labelled(listing.folders[0], classes, unread)):
-        unread += listing.pictures + listing.others
+    if len(listing.folders) == 1 and (inner := find_labelled(listing.folders[0], classes, skipped)):
+        skipped += listing.images + listing.others
         return inner
     return None

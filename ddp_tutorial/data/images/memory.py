@@ -5,10 +5,12 @@ from torch.utils.data import Dataset
 
 
 class Images(Dataset[tuple[torch.Tensor, int]]):
-    """Pairs of image and label. Pixels are stored as bytes and served as floats from 0 to 1."""
+    """(image, label) pairs. Pixels are stored as uint8 and returned as floats from 0 to 1."""
 
     def __init__(self, pixels: torch.Tensor, labels: torch.Tensor, classes: list[str]) -> None:
-        self.pixels, self.labels, self.classes = pixels, labels, classes
+        self.pixels = pixels
+        self.labels = labels
+        self.classes = classes
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -18,7 +20,7 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
 
 
 def synthetic_images(split: str) -> Images:
-    """Ten blocky patterns under heavy noise: the same on every rank, and learnable."""
+    """Generate ten block patterns with heavy Gaussian noise. Every rank gets the same images."""
     patterns = torch.rand(10, 1, 7, 7, generator=torch.Generator().manual_seed(0))
     patterns = patterns.repeat_interleave(4, dim=2).repeat_interleave(4, dim=3)
     count, seed = (2048, 1) if split == "train" else (1000, 2)

@@ -1,4 +1,4 @@
-"""Finding the data that `--data` names."""
+"""Loading the dataset that `--data` names."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ddp_tutorial.data.images.bundled import DEFAULT_SOURCE, sample_images
-from ddp_tutorial.data.images.folders import Photos
+from ddp_tutorial.data.images.folders import ImageFolderDataset
 from ddp_tutorial.data.images.idx import idx_images
 from ddp_tutorial.data.images.memory import Images, synthetic_images
 from ddp_tutorial.errors import UsageError
@@ -19,11 +19,21 @@ def load_images(
     split: str = "train",
     *,
     shape: tuple[int, int, int] = (1, 28, 28),
-) -> Images | Photos:
-    """A data set of (image, label) with a list of `.classes`.
+) -> Images | ImageFolderDataset:
+    """Return a dataset of (image, label) pairs, with the class names in `.classes`.
 
-    `source` is sample, synthetic, mnist, fashion-mnist, or a folder that holds IDX files or one
-    subfolder of pictures for each class. Such pictures are brought to `shape`.
+    Images are float tensors, channels first, with values from 0 to 1. `split` is "train" or
+    "test". `source` is one of:
+
+    - "sample": 2,048 training and 1,000 test images of Fashion-MNIST, bundled with the package.
+    - "synthetic": the same numbers of generated images.
+    - "mnist" or "fashion-mnist": downloaded once, to ~/.cache/ddp-tutorial, or to
+      $XDG_CACHE_HOME/ddp-tutorial if that variable is set.
+    - A folder of IDX files, plain or gzipped, with images of 28 by 28 pixels.
+    - A folder with one subfolder of images per class. Only these images are resized and
+      centre-cropped to `shape`, which is (channels, height, width).
+
+    docs/formats.md describes the folder layouts and pixel formats that are accepted.
     """
     if split not in ("train", "test"):
         raise UsageError(f"Unknown split {split!r}. Use train or test.")
@@ -37,7 +47,7 @@ def load_images(
     try:
         if any("ubyte" in path.name for path in folder.iterdir()):
             return idx_images(folder, split)
-        return Photos(folder, split, shape)
+        return ImageFolderDataset(folder, split, shape)
     except OSError as error:
         raise UsageError(
             f"Cannot read the folder {error.filename}: {error.strerror}. "
@@ -46,7 +56,7 @@ def load_images(
 
 
 def download_once(name: str) -> Path:
-    """The first rank to take the lock downloads; the others then find the files."""
+    """Download under a file lock, so that one rank downloads and the others reuse its files."""
     import torchvision
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ddp-tutorial"
@@ -56,6 +66,6 @@ def download_once(name: str) -> Path:
             return Path(getattr(torchvision.datasets, name)(cache, download=True).raw_folder)
     except (OSError, RuntimeError, EOFError) as error:
         raise UsageError(
-            f"Cannot fetch {name} ({' '.join(str(error).split())}). Remove {cache / name} and try "
-            "again, or pass a folder of its IDX files."
+            f"Cannot download {name} ({' '.join(str(error).split())}). Remove {cache / name} and "
+            "try again, or pass a folder of its IDX files."
         ) from None

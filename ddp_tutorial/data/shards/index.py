@@ -1,16 +1,16 @@
-"""Finding shards, and knowing how many samples each one holds."""
+"""Finding shards, counting their samples, and writing the counts to an index."""
 
 import json
 import os
 from pathlib import Path
 
-from ddp_tutorial.data.shards.counts import INDEX_FORMAT, INDEX_NAME, Catalogue, Shard
-from ddp_tutorial.data.shards.fetching import REINDEX_ADVICE, HttpFile
+from ddp_tutorial.data.shards.counts import INDEX_FORMAT, INDEX_NAME, FolderMetadata, Shard
+from ddp_tutorial.data.shards.fetching import REINDEX_ADVICE
 from ddp_tutorial.data.shards.locations import Location, ShardNames, as_locations
 from ddp_tutorial.data.shards.patterns import (
-    MOST_SHARDS,
+    MAX_SHARDS,
     expand_pattern,
-    refuse_mixed_splits,
+    reject_mixed_splits,
     splits_by_name,
 )
 from ddp_tutorial.data.shards.tars import open_shard, tar_samples
@@ -20,126 +20,141 @@ from ddp_tutorial.files import atomic_write
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
-def find_shards(patterns: list[Location], *, to_index: bool = False) -> list[Location]:
-    """Expand brace patterns and folders."""
+def find_shards(patterns: list[Location], *, check_folders: bool = True) -> list[Location]:
+    """Expand brace patterns and folders into a list of shards.
+
+    With `check_folders`, each folder must hold exactly one complete split.
+    """
     found: list[Location] = []
     for pattern in patterns:
         for location in expand_pattern(pattern):
             if location.is_remote and not location.name:
-                found += shards_in_folder(location, to_index)
+                found += shards_in_folder(location, check_folders)
             elif os.path.isdir(location.address):
-                found += shards_in_folder(location.at(os.path.join(location.address, "")), to_index)
+                folder = location.with_address(os.path.join(location.address, ""))
+                found += shards_in_folder(folder, check_folders)
             elif location.is_remote or os.path.isfile(location.address):
                 found.append(location)
             else:
                 raise UsageError(
                     f"The shard {location} is missing. Give files or http(s) URLs that exist."
                 )
-        if len(found) > MOST_SHARDS:
-            raise UsageError(f"These are over {MOST_SHARDS} shards, the limit. Name fewer.")
+        if len(found) > MAX_SHARDS:
+            raise UsageError(f"The list has more than {MAX_SHARDS} shards, the limit. Use fewer.")
     if not found:
-        places = ", ".join(map(str, patterns)) or "an empty list"
-        raise UsageError(f"There is no shard in {places}. Give .tar files, or a folder of them.")
+        given = ", ".join(map(str, patterns)) or "an empty list"
+        raise UsageError(f"There is no shard in {given}. Give .tar files, or a folder of them.")
     if len(set(found)) < len(found):
         raise UsageError("A shard is listed twice, so its samples would repeat. List each once.")
     return found
 
 
-def shards_in_folder(folder: Location, to_index: bool) -> list[Location]:
-    """To be indexed, a folder may mix splits, and may have lost shards."""
-    catalogue = Catalogue(folder.beside(INDEX_NAME))
+def shards_in_folder(folder: Location, check: bool) -> list[Location]:
+    """List a folder's shards. HTTP has no directory listing, so a remote folder needs an index."""
+    metadata = FolderMetadata(folder.with_name(INDEX_NAME))
     if not folder.is_remote:
         files = os.listdir(folder.address)
-        names = {name for name in files if name.endswith(TAR_SUFFIXES) and name[0] != "."}
-    elif catalogue.index is not None:
-        names = set(catalogue.index)
-    elif catalogue.splits:
-        names = set(catalogue.timm_shards)
+        names = {name for name in files if name.endswith(TAR_SUFFIXES) and not name.startswith(".")}
+    elif metadata.index is not None:
+        names = set(metadata.index)
+    elif metadata.timm_splits:
+        names = set(metadata.timm_shards)
     else:
-        raise catalogue.no_index_error()
-    if not to_index:
-        check_folder(folder, names, catalogue)
-    return [folder.beside(name) for name in sorted(names)]
+        raise metadata.no_index_error()
+    if check:
+        check_one_complete_split(folder, names, metadata)
+    return [folder.with_name(name) for name in sorted(names)]
 
 
-def check_folder(folder: Location, names: set[str], catalogue: Catalogue) -> None:
-    """It must hold one split, and all of it."""
-    is_listed_by_index = folder.is_remote and catalogue.index is not None
-    splits = [] if is_listed_by_index else catalogue.splits
-    listed = {frozenset(shard.name for shard in split) for split in splits}
-    present = [split for split in listed if split & names]  # People often fetch only one.
-    refuse_mixed_splits(folder, sorted(sorted(split & names) for split in present))
-    refuse_mixed_splits(folder, splits_by_name(names))
-    expected = set().union(*present) if catalogue.index is None else set(catalogue.index)
-    if lost := expected - names:
+def check_one_complete_split(folder: Location, names: set[str], metadata: FolderMetadata) -> None:
+    is_listed_by_index = folder.is_remote and metadata.index is not None
+    timm_splits = [] if is_listed_by_index else metadata.timm_splits
+    recorded_splits = {frozenset(shard.name for shard in split) for split in timm_splits}
+    # People often download only one of a dataset's splits.
+    present_splits = [split for split in recorded_splits if split & names]
+    reject_mixed_splits(folder, sorted(sorted(split & names) for split in present_splits))
+    reject_mixed_splits(folder, splits_by_name(names))
+
+    expected = set().union(*present_splits) if metadata.index is None else set(metadata.index)
+    if missing := expected - names:
         raise UsageError(
-            f"The shard {folder.beside(min(lost))} is missing, though the index beside it lists "
-            "it. Restore it, or run `ddp-tutorial index` to use the shards that are there."
+            f"The shard {folder.with_name(min(missing))} is missing, although the folder's index "
+            "lists it. Restore it, or run `ddp-tutorial index` to use the shards that are there."
         )
 
 
 def count_shard(location: Location) -> Shard:
+    """Read the whole shard to find its number of samples and its size."""
     with open_shard(location) as file:
         samples = sum(1 for _ in tar_samples(file, location))
-        if isinstance(file.raw, HttpFile):
-            return Shard(str(location), samples, file.raw.size)
+        if location.is_remote:
+            return Shard(str(location), samples, file.raw.size)  # type: ignore[attr-defined]
     return Shard(location.address, samples, os.path.getsize(location.address))
 
 
 def counted_shards(locations: list[Location], index: Location | None = None) -> list[Shard]:
-    """Counts from `index`, or from the files beside each shard, or else by reading local shards."""
-    catalogues: dict[str, Catalogue] = {}
+    """Return each shard with its number of samples.
+
+    The counts come from `index`, or else from the metadata in each shard's folder. A local shard
+    that has neither is read and counted.
+    """
+    metadata_by_index: dict[str, FolderMetadata] = {}
     shards = []
     for location in locations:
-        source = index or location.beside(INDEX_NAME)
-        catalogue = catalogues.setdefault(str(source), Catalogue(source))
-        if index and catalogue.index is None:
-            raise catalogue.no_index_error()
-        shard = catalogue.look_up(location)
+        index_location = index or location.with_name(INDEX_NAME)
+        metadata = metadata_by_index.setdefault(str(index_location), FolderMetadata(index_location))
+        if index and metadata.index is None:
+            raise metadata.no_index_error()
+        shard = metadata.look_up(location)
         if shard is None and location.is_remote:
-            raise catalogue.no_index_error()
+            raise metadata.no_index_error()
         if shard is None:
             shard = count_shard(location)
-        if not location.is_remote:  # A remote shard's size is checked when it is fetched.
+        if not location.is_remote:  # A remote shard's size is checked when it is downloaded.
             size = os.path.getsize(location.address)
             if shard.bytes not in (None, size):
                 raise UsageError(
-                    f"{location} has {size} bytes but {source} says {shard.bytes}: the shard is "
-                    f"damaged, or the index is stale. {REINDEX_ADVICE}"
+                    f"{location} has {size} bytes but {index_location} says {shard.bytes}: the "
+                    f"shard is damaged, or the index is stale. {REINDEX_ADVICE}"
                 )
         shards.append(shard)
     return shards
 
 
 def write_index(shards: list[Shard], path: Path) -> None:
-    entries = [{"name": s.name, "samples": s.samples, "bytes": s.bytes} for s in shards]
     if len({shard.name for shard in shards}) < len(shards):
         raise UsageError("Two shards have the same file name. Index one folder at a time.")
+    entries = [
+        {"name": shard.name, "samples": shard.samples, "bytes": shard.bytes} for shard in shards
+    ]
+    text = json.dumps({"format": INDEX_FORMAT, "shards": entries}, indent=1)
     with atomic_write(path) as file:
-        file.write(
-            json.dumps({"format": INDEX_FORMAT, "shards": entries}, indent=1).encode() + b"\n"
-        )
+        file.write(text.encode() + b"\n")
 
 
 def index_shards(names: ShardNames, path: Path | None = None) -> tuple[list[Shard], Path]:
-    """Count the shards, and record them. Entries for other shards that are still there are kept."""
+    """Count the shards' samples and write an index. Return the shards and the index's path.
+
+    If the index exists already, its entries for other shards are kept, unless those are gone.
+    """
     patterns = as_locations(names)
-    del names  # A report of this frame's variables would show a signed URL.
-    locations = find_shards(patterns, to_index=True)
-    are_remote = any(location.is_remote for location in locations)
+    del names  # A traceback that shows local variables would reveal a signed URL.
+    # Indexing a folder that mixes splits or lacks shards is allowed; only streaming it is not.
+    locations = find_shards(patterns, check_folders=False)
+    any_remote = any(location.is_remote for location in locations)
     if path is None:
-        paths = {Path(str(location.beside(INDEX_NAME))) for location in locations}
-        if are_remote or len(paths) > 1:
+        paths = {Path(str(location.with_name(INDEX_NAME))) for location in locations}
+        if any_remote or len(paths) > 1:
             raise UsageError("These shards are not in one local folder. Name the index with -o.")
         path = paths.pop()
-    earlier = Catalogue(Location(str(path), {})).index or {}
+    old_index = FolderMetadata(Location(str(path), {})).index or {}
     shards = [count_shard(location) for location in locations]
-    counted = {shard.name for shard in shards}
+    counted_names = {shard.name for shard in shards}
     kept = [
         shard
-        for name, shard in earlier.items()
-        if name not in counted
-        and (are_remote or shard.bytes is None or path.with_name(name).exists())
+        for name, shard in old_index.items()
+        if name not in counted_names
+        and (any_remote or shard.bytes is None or path.with_name(name).exists())
     ]
     write_index(sorted(kept + shards, key=lambda shard: shard.name), path)
     return shards, path

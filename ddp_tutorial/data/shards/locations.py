@@ -1,4 +1,4 @@
-"""Where a file is, in a form that can be printed without giving a secret away."""
+"""The path or URL of a file, in a form that can be printed without revealing credentials."""
 
 import os
 import re
@@ -15,32 +15,33 @@ def is_url(address: str) -> bool:
     return address.lower().startswith(("http://", "https://"))
 
 
-def shown(address: str) -> str:
-    """An address for messages: no user, password or query, and no command of a `pipe:`."""
+def redact(address: str) -> str:
+    """Remove the user name, password and query from a URL, and the command from a `pipe:`."""
     if address.startswith("pipe:"):
         return "pipe:..."
     if "://" not in address:
         return address
-    # What follows the colon and is no port is a password, even if a raw / or ? is in it.
+    # Text after the colon that is not a port is a password, even if it has an unescaped / or ?.
     address = re.sub(r"://[^/:\[]*:(?![\d{},.]*/)[^@]*@", "://", address, count=1)
-    return re.sub(r"://[^/]*@", "://", address.partition("?")[0], count=1)
+    address = address.partition("?")[0]
+    return re.sub(r"://[^/]*@", "://", address, count=1)
 
 
 def file_name(address: str) -> str:
     if is_url(address):
-        return unquote(shown(address).rpartition("/")[2])
+        return unquote(redact(address).rpartition("/")[2])
     return os.path.basename(address)
 
 
 @dataclass(frozen=True, repr=False)
 class Location:
-    """A path or URL, and the headers that open it. Only `shown(address)` is ever printed."""
+    """A path or URL, with the HTTP headers needed to open it. Its str and repr are redacted."""
 
     address: str
     headers: Mapping[str, str] = field(compare=False)
 
     def __repr__(self) -> str:
-        return shown(self.address)
+        return redact(self.address)
 
     @property
     def is_remote(self) -> bool:
@@ -50,28 +51,41 @@ class Location:
     def name(self) -> str:
         return file_name(self.address)
 
-    def at(self, address: str) -> "Location":
+    def with_address(self, address: str) -> "Location":
         return replace(self, address=address)
 
-    def beside(self, name: str) -> "Location":
-        """Another file in the same folder. It keeps the query, which may sign a whole folder."""
+    def with_name(self, name: str) -> "Location":
+        """Return another file in the same folder. The query is kept: it may sign the folder."""
         if not self.is_remote:
-            return self.at(os.path.join(os.path.dirname(self.address), name))
-        path, mark, query = self.address.partition("?")
-        return self.at(f"{path.rpartition('/')[0]}/{quote(name)}{mark}{query}")
+            return self.with_address(os.path.join(os.path.dirname(self.address), name))
+        path, separator, query = self.address.partition("?")
+        folder = path.rpartition("/")[0]
+        return self.with_address(f"{folder}/{quote(name)}{separator}{query}")
 
-    def unsigned(self) -> "Location":
-        return self.at(self.address.partition("?")[0]) if self.is_remote else self
+    def without_query(self) -> "Location":
+        if not self.is_remote:
+            return self
+        return self.with_address(self.address.partition("?")[0])
+
+
+def headers_from_environment() -> dict[str, str]:
+    headers = {}
+    for line in os.environ.get(HEADERS_VARIABLE, "").splitlines():
+        if line.strip():
+            name, _, value = line.partition(":")
+            headers[name.strip()] = value
+    return headers
 
 
 def as_locations(names: ShardNames, headers: Mapping[str, str] | None = None) -> list[Location]:
     if headers is None:
-        lines = os.environ.get(HEADERS_VARIABLE, "").splitlines()
-        parts = [line.partition(":") for line in lines if line.strip()]
-        headers = {name.strip(): value for name, _, value in parts}
+        headers = headers_from_environment()
     if isinstance(names, str | Path):
         names = [names]
-    addresses = [os.path.expanduser(str(name)) for name in names]
-    # With no slash after it, a server's name would be taken for a file's.
-    addresses = [re.sub(r"(?i)^(https?://[^/?]*)(?=\?|$)", r"\1/", text) for text in addresses]
-    return [Location(address, headers) for address in addresses]
+    locations = []
+    for name in names:
+        address = os.path.expanduser(str(name))
+        # Add a slash after a bare host name, which would otherwise be taken for a file name.
+        address = re.sub(r"(?i)^(https?://[^/?]*)(?=\?|$)", r"\1/", address)
+        locations.append(Location(address, headers))
+    return locations

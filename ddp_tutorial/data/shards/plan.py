@@ -1,4 +1,4 @@
-"""Who reads which samples of a sharded epoch. Arithmetic only: no file is opened here."""
+"""Assigning the samples of an epoch to ranks and DataLoader workers. No file is opened here."""
 
 import itertools
 import math
@@ -10,38 +10,39 @@ from functools import cached_property
 from ddp_tutorial.data.randomness import derive_seed
 from ddp_tutorial.errors import UsageError
 
-MOST_STREAM_STEPS = 100_000_000  # Each worker adds up its steps before it reads a sample.
+MAX_STEPS_PER_EPOCH = 100_000_000  # Each worker loops over the steps before it reads a sample.
 
 
-def part_size(player: int, cards: int, players: int) -> int:
-    """How many cards one player gets when they are dealt in turn, starting with player 0."""
-    each, left_over = divmod(cards, players)
-    return each + 1 if player < left_over else each
+def part_size(index: int, total: int, num_parts: int) -> int:
+    """Return the size of part `index` when `total` items are split evenly, larger parts first."""
+    size, remainder = divmod(total, num_parts)
+    return size + 1 if index < remainder else size
 
 
 @dataclass(frozen=True)
 class StreamPlan:
-    """Lay the shuffled shards end to end, and give each worker of each rank one stretch.
+    """Concatenates the shuffled shards, and gives each worker of each rank one contiguous range.
 
-    The stretches are measured in samples, not shards, so each is exactly as long as the batches
-    that its worker must make, whatever the number and size of the shards.
+    The ranges are measured in samples, not shards. Each worker therefore gets exactly the samples
+    that its batches need, whatever the number and sizes of the shards.
     """
 
-    counts: tuple[int, ...]
+    counts: tuple[int, ...]  # The number of samples in each shard.
     global_batch_size: int
     ranks: int
-    workers: int
+    workers: int  # Per rank.
     seed: int
 
     def __post_init__(self) -> None:
         if self.total < self.ranks:
             raise UsageError(
-                f"{self.total} samples cannot give each of {self.ranks} ranks one. Use fewer ranks."
+                f"The shards hold {self.total} samples, too few for {self.ranks} ranks. "
+                "Use fewer ranks."
             )
-        if self.total > MOST_STREAM_STEPS * self.global_batch_size:
+        if self.total > MAX_STEPS_PER_EPOCH * self.global_batch_size:
             raise UsageError(
-                f"{self.total} samples make over {MOST_STREAM_STEPS} steps an epoch, the limit. "
-                "Check the index, or use a larger batch, or resample."
+                f"{self.total} samples need more than {MAX_STEPS_PER_EPOCH} steps per epoch, the "
+                "limit. Check the index, use a larger batch size, or use resampling."
             )
 
     @cached_property
@@ -50,36 +51,40 @@ class StreamPlan:
 
     @cached_property
     def steps(self) -> int:
-        """Enough to stay within the global batch, unless that would leave a rank with nothing."""
+        """Enough steps to stay within the global batch size, unless a rank would get no sample."""
         return min(math.ceil(self.total / self.global_batch_size), self.total // self.ranks)
 
     def step_range(self, step: int) -> range:
-        """The remainder is spread over all steps, so there is no tiny last batch."""
+        """Divide the samples evenly between the steps, so that there is no tiny last batch."""
         return range(self.total * step // self.steps, self.total * (step + 1) // self.steps)
 
     def batch_size(self, rank: int, step: int) -> int:
-        places = self.step_range(step)
-        return len(places[(rank - places.start) % self.ranks :: self.ranks])
+        """Return the local batch size. Position p of the epoch counts towards rank p % ranks."""
+        positions = self.step_range(step)
+        first = (rank - positions.start) % self.ranks
+        return len(positions[first :: self.ranks])
 
     def worker_range(self, rank: int, worker: int) -> range:
-        """The places on the line from which this worker fills its steps."""
+        """Return the positions in the concatenated shards that this worker reads."""
 
-        def length(worker: int) -> int:
-            return sum(self.batch_size(rank, s) for s in range(worker, self.steps, self.workers))
+        def num_samples(worker: int) -> int:
+            steps = range(worker, self.steps, self.workers)
+            return sum(self.batch_size(rank, step) for step in steps)
 
-        start = sum(part_size(earlier, self.total, self.ranks) for earlier in range(rank))
-        start += sum(map(length, range(worker)))
-        return range(start, start + length(worker))
+        start = sum(part_size(lower_rank, self.total, self.ranks) for lower_rank in range(rank))
+        start += sum(num_samples(lower_worker) for lower_worker in range(worker))
+        return range(start, start + num_samples(worker))
 
-    def shard_slices(self, epoch: int, stretch: range) -> Iterator[tuple[int, range]]:
-        """A stretch as (shard number, positions in that shard)."""
-        chance = random.Random(derive_seed("shards", self.seed, epoch))
-        order = sorted(range(len(self.counts)), key=lambda _: chance.random())
-        # The line is a loop that starts anywhere, so that even one shard is dealt anew.
-        place = -int(chance.random() * self.total)
+    def shard_slices(self, epoch: int, positions: range) -> Iterator[tuple[int, range]]:
+        """Convert positions in the concatenated shards to (shard index, positions in the shard)."""
+        rng = random.Random(derive_seed("shards", self.seed, epoch))
+        order = sorted(range(len(self.counts)), key=lambda _: rng.random())
+        # Rotate by a random offset, so that even a single shard is divided differently each epoch.
+        shard_start = -int(rng.random() * self.total)
         for shard in itertools.chain(order, order):
             count = self.counts[shard]
-            positions = range(max(stretch.start - place, 0), min(stretch.stop - place, count))
-            if positions:
-                yield shard, positions
-            place += count
+            start = max(positions.start - shard_start, 0)
+            stop = min(positions.stop - shard_start, count)
+            if start < stop:
+                yield shard, range(start, stop)
+            shard_start += count
