@@ -49,7 +49,7 @@ def test_any_image_format_is_decoded_but_two_images_in_a_sample_are_rejected():
         "a.tar",
         tar_bytes([("0.webp", red_image("webp")), ("0.tif", red_image("tiff")), ("0.cls", b"3")]),
     )
-    with pytest.raises(UsageError, match="has webp, tif, cls .*one (image|picture)"):
+    with pytest.raises(UsageError, match="has webp, tif, cls .*one image"):
         list(stream_shards("a.tar", global_batch_size=1))
 
 
