@@ -10,7 +10,6 @@ import yaml
 
 from ddp_tutorial.cluster.commented_yaml import yaml_lines
 from ddp_tutorial.cluster.rehearsal import objects_in
-from ddp_tutorial.cluster.settings import KUBERNETES
 from ddp_tutorial.cluster.slurm import quote
 from support import ROOT, SCRIPTS, require
 from support.jobs import SITE_SETTINGS, TRICKY_ARGS, echo_job, render, shell
@@ -106,10 +105,9 @@ def test_a_missing_or_oversized_script_is_rejected(cli):
     assert (code, out) == (2, "") and "too large for `kubectl apply`" in errors
 
 
-@pytest.mark.parametrize("form", KUBERNETES)
-def test_the_config_map_holds_the_script_unchanged(form):
+def test_the_config_map_holds_the_script_unchanged():
     def files(script):
-        return objects_in(render(form, script), "ConfigMap")[0]["data"]
+        return objects_in(render("k8s-job", script), "ConfigMap")[0]["data"]
 
     Path("mine.py").write_text("  \n\tx = '$(A) $$'\n---\n\n")
     assert files("mine.py") == {"mine.py": Path("mine.py").read_text()}

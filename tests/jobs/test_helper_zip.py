@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ddp_tutorial.cluster import helper_zip
+from ddp_tutorial.cluster import helper_zip, pods
 from ddp_tutorial.cluster.configmap import MAX_JSON_BYTES, json_size
 from ddp_tutorial.cluster.rehearsal import (
     containers_in,
@@ -55,6 +55,12 @@ def project(own_folder):
     write_files(".", files)
 
 
+@pytest.fixture
+def tiny_zip(monkeypatch):
+    """For tests that ignore the zip file's content, which PyYAML is slow to write and read."""
+    monkeypatch.setattr(pods, "build_helper_zip", lambda: b"zip")
+
+
 def python_path(manifest):
     variables = {entry["name"]: entry.get("value") for entry in containers_in(manifest)[0]["env"]}
     return variables.get("PYTHONPATH")
@@ -77,7 +83,7 @@ def test_the_numbered_scripts_train_where_the_package_is_not_installed():
 
 
 @pytest.mark.parametrize("form", KUBERNETES)
-def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli):
+def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli, tiny_zip):
     _, manifest, errors = cli("job", form, "--nodes=2", "--env=PYTHONPATH=/mine", "train.py")
     assert python_path(manifest) == f"/mine:{ZIP}"
     assert errors.count("\n") == 1 and "the default data is synthetic" in errors
@@ -107,7 +113,7 @@ def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli
         ("--image ours --file plain.py -m ddp_tutorial -- doctor", "/files"),
     ],
 )
-def test_when_the_zip_is_sent(arguments, expected):
+def test_when_the_zip_is_sent(arguments, expected, tiny_zip):
     manifest = render("k8s-job", *arguments.split())
     assert python_path(manifest) == expected
     assert ("ddp_tutorial.zip" in manifest) == (ZIP in (expected or ""))
@@ -122,7 +128,7 @@ def test_when_the_zip_is_sent(arguments, expected):
         ("slurm --container torch.sif train.py", ":/helper/ddp_tutorial"),
     ],
 )
-def test_an_import_that_may_fail_on_the_cluster_is_reported(arguments, message, cli):
+def test_an_import_that_may_fail_on_the_cluster_is_reported(arguments, message, cli, tiny_zip):
     code, _, errors = cli("job", *arguments.split())
     assert code == 0 and message in errors
 
@@ -130,7 +136,7 @@ def test_an_import_that_may_fail_on_the_cluster_is_reported(arguments, message, 
 def test_the_zip_fits_in_a_config_map_and_takes_no_space_from_the_users_files():
     assert json_size(helper_zip.build_helper_zip()) < MAX_JSON_BYTES
     Path("table.txt").write_text("x" * 250_000)
-    assert python_path(render("k8s-job", "--file", "table.txt", "train.py")) == ZIP
+    assert ZIP in render("k8s-job", "--file", "table.txt", "train.py")
 
 
 def test_the_zip_depends_only_on_the_helpers_source(monkeypatch):

@@ -45,7 +45,9 @@ def test_pytorchjob_matches_the_published_api_model(manifest):
     client = ApiClient()
     parsed = client.deserialize(SimpleNamespace(data=json.dumps(job)), "KubeflowOrgV1PyTorchJob")
     assert client.sanitize_for_serialization(parsed) == job  # An unknown field would be dropped.
-    (single_node,) = objects_in(render("pytorchjob", SCRIPTS / "04_multi_gpu.py"), "PyTorchJob")
+    (single_node,) = objects_in(
+        render("pytorchjob", SCRIPTS / "kubernetes/all_reduce.py"), "PyTorchJob"
+    )
     assert list(single_node["spec"]["pytorchReplicaSpecs"]) == ["Master"]
 
 

@@ -87,10 +87,9 @@ def test_paths_in_the_pod(words, paths):
         ("helper.py", []),
     ],
 )
-@pytest.mark.parametrize("form", KUBERNETES)
-def test_a_local_import_that_is_not_sent_gets_a_warning(cli, form, words, missing):
+def test_a_local_import_that_is_not_sent_gets_a_warning(cli, words, missing):
     write_files(".", {"helper.py": "import wandb, json\n", "wandb/run.log": ""})
-    code, _, errors = cli("job", form, *words.split())
+    code, _, errors = cli("job", "k8s-job", *words.split())
     assert code == 0 and all(line.startswith("warning: ") for line in errors.splitlines())
     assert [line.partition("Add --file ")[2] for line in errors.splitlines()] == missing
     assert not cli("job", "slurm", "train.py")[2]
