@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddp_tutorial.cluster.description import Description
+from ddp_tutorial.cluster.description import STOCK_IMAGE, Description
 from ddp_tutorial.cluster.helper_zip import is_in_helper
 from ddp_tutorial.cluster.messages import note, warn
 from ddp_tutorial.cluster.program import (
@@ -25,6 +25,7 @@ from ddp_tutorial.errors import UsageError
 ANNOTATION_LIMIT = 262_144  # `kubectl apply` keeps a JSON copy of each object in an annotation.
 MAX_JSON_BYTES = ANNOTATION_LIMIT - 2048  # The rest is for the ConfigMap's metadata.
 MAX_FOLDER_ENTRIES = 1000
+EXPORTED_SCRIPT_HEADER = re.compile(rb"^Exported from .*`ddp-tutorial export`", re.MULTILINE)
 
 
 class PodFile(NamedTuple):
@@ -159,9 +160,18 @@ def package_imports(job: Description, files: list[PodFile]) -> set[str]:
     return {name for name in all_imports(job, files) if name.partition(".")[0] == "ddp_tutorial"}
 
 
+def has_own_image(job: Description) -> bool:
+    return bool(job.runtime) or job.image not in (None, STOCK_IMAGE)
+
+
 def needs_helper(job: Description, files: list[PodFile]) -> bool:
-    """The zip file hides an installed ddp_tutorial, so send it only if it has every import."""
+    """The zip file hides an installed ddp_tutorial, so send it only where it is enough.
+
+    A user's own script in their own image uses that image's copy, which has the sample images.
+    """
     if job.program.in_image or not files:
+        return False
+    if has_own_image(job) and not EXPORTED_SCRIPT_HEADER.search(files[0].content):
         return False
     names = package_imports(job, files)
     return bool(names) and all(map(is_in_helper, names))

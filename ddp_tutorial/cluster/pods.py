@@ -190,7 +190,7 @@ def report_helper(job: Description) -> None:
 
 def report_missing_packages(job: Description, files: list[PodFile]) -> None:
     """Say so if the job imports something that the stock image does not have."""
-    if job.runtime or job.image not in (None, STOCK_IMAGE):
+    if configmap.has_own_image(job):
         return
     fix = "Build the Dockerfile, and pass the result as --image."
     modules = map(defining_module, configmap.all_imports(job, files))

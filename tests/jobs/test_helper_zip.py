@@ -43,6 +43,7 @@ run("07_webdataset.py")
 def project(own_folder):
     files = {
         "train.py": "from ddp_tutorial import fit\n",
+        "numbered.py": (SCRIPTS / "06_fault_tolerance.py").read_text(),
         "indirect.py": "import train\n",
         "uses_library.py": "import library\n",
         "src/library/__init__.py": "import ddp_tutorial.models\n",
@@ -100,7 +101,9 @@ def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli
 @pytest.mark.parametrize(
     "arguments, expected",
     [
-        ("--image ours train.py", ZIP),
+        ("train.py", ZIP),
+        ("--image ours numbered.py", ZIP),
+        ("--image ours train.py", None),
         ("--file train.py indirect.py", ZIP),
         ("--file src/library uses_library.py", ZIP),
         ("--file train.py -m train", f"/files:{ZIP}"),
@@ -109,8 +112,8 @@ def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli
         ("--in-image --file train.py indirect.py", "/files"),
         ("--file vendored/ddp_tutorial train.py", None),
         # These need more than the helper, and the zip file would hide the image's package.
-        ("--image ours launches.py", None),
-        ("--image ours --file plain.py -m ddp_tutorial -- doctor", "/files"),
+        ("launches.py", None),
+        ("--file plain.py -m ddp_tutorial -- doctor", "/files"),
     ],
 )
 def test_when_the_zip_is_sent(arguments, expected, tiny_zip):
