@@ -1,1 +1,1 @@
-"""Data sets, and the order in which ranks read them."""
+"""Datasets, and the order in which ranks read them."""
