@@ -53,6 +53,7 @@ def shard():
 @pytest.fixture(autouse=True)
 def no_secret_is_logged(caplog):
     caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, logger="urllib3")  # Kubeflow's client raises its level.
     yield
     assert SECRET not in "".join(record.getMessage() for record in caplog.get_records("call"))
 

@@ -11,15 +11,15 @@ def throughput(my_samples, my_seconds):
     return sum(all_gather_object(my_samples)) / max(all_gather_object(my_seconds))
 
 
-def accumulate_quietly(model, pieces):
+def accumulate_quietly(model, micro_batches):
     """Everything runs under no_sync(), followed by one manual all-reduce."""
     with model.no_sync():
-        for micro_batch in pieces:
+        for micro_batch in micro_batches:
             model(micro_batch).square().mean().backward()
     gradients = [parameter.grad for parameter in model.parameters()]
     flat = parameters_to_vector(gradients)
     dist.all_reduce(flat)
-    flat /= len(pieces) * dist.get_world_size()
+    flat /= len(micro_batches) * dist.get_world_size()
     for gradient, part in zip(gradients, flat.split([g.numel() for g in gradients])):
         gradient.copy_(part.view_as(gradient))
 
@@ -64,18 +64,22 @@ MISTAKES = {
     ],
     "accumulate_quietly": [
         ("with model.no_sync():", "if True:", "4 all-reduces"),
-        (" / len(pieces)", "", "4 times too large"),
-        ("len(pieces)", "4", "You divide by 4"),
-        ("len(pieces)", "len(pieces) / model.process_group.size()", "DDP already divides"),
+        (" / len(micro_batches)", "", "4 times too large"),
+        ("len(micro_batches)", "4", "You divide by 4"),
         (
-            "forward_and_backward(pieces[-1])",
-            "    forward_and_backward(pieces[-1])",
+            "len(micro_batches)",
+            "len(micro_batches) / model.process_group.size()",
+            "DDP already divides",
+        ),
+        (
+            "forward_and_backward(micro_batches[-1])",
+            "    forward_and_backward(micro_batches[-1])",
             "Nothing was all-reduced",
         ),
-        ("pieces[:-1]", "pieces", "not the whole batch's gradient"),
+        ("micro_batches[:-1]", "micro_batches", "not the whole batch's gradient"),
         (
             "    with ",
-            "    import torch; pieces = [torch.cat(pieces)]\n    with ",
+            "    import torch; micro_batches = [torch.cat(micro_batches)]\n    with ",
             "You concatenated",
         ),
     ],
