@@ -43,6 +43,9 @@ make_cgroups() {
         if [[ $controllers == cpuset ]]; then
             for file in cpuset.cpus cpuset.mems; do cat "$folder/../$file" >"$folder/$file"; done
         fi
+        # By default the whole cluster would get as much of a busy machine as one other process.
+        if [[ -f $folder/cpu.shares ]]; then echo 16384 >"$folder/cpu.shares"; fi
+        if [[ -f $folder/cpu.weight ]]; then echo 1600 >"$folder/cpu.weight"; fi
     done </proc/self/cgroup
 }
 

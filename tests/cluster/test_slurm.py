@@ -1,5 +1,6 @@
 """Generated job files on a real Slurm. `run.sh` starts it."""
 
+import json
 import os
 import re
 import shlex
@@ -25,6 +26,7 @@ from support.jobs import (
     write_files,
 )
 from support.templates import AWKWARD_DATA, AWKWARD_MODEL, assert_same_model, edited, on_warm_ranks
+from support.training import without_timings
 
 TWO_BY_TWO = ("--nodes", 2, "--procs-per-node", 2)
 RESUMABLE = ("--epochs", 3, "--batch-size", 4, "--lr", 0.003, "--workers", 1, "--save-every", 25)
@@ -101,7 +103,8 @@ def test_the_time_limit_saves_requeues_and_resumes():
     launch(script_main("06_fault_tolerance.py"), *options, "--out", "uninterrupted")
     cluster, uninterrupted = load(out / "snapshot.pt"), load("uninterrupted/snapshot.pt")
     torch.testing.assert_close(cluster["model"], uninterrupted["model"], atol=0, rtol=0)
-    assert cluster["log"] == uninterrupted["log"]
+    logs = [map(json.loads, snapshot["log"].splitlines()) for snapshot in (cluster, uninterrupted)]
+    assert without_timings(logs[0]) == without_timings(logs[1])
 
 
 def resumable_job(after_step, *flags):
