@@ -1,8 +1,11 @@
 """Write a template into a run folder, from the kernel's executed cells or from the course."""
 
+import __future__
+
 import ast
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ from IPython import get_ipython
 
 from ddp_tutorial.course.export import write_script
 from ddp_tutorial.course.lessons import own_course, packaged_course
+from ddp_tutorial.course.outlines import Outline, inherited_definitions, read_outline
 from ddp_tutorial.course.templates import Part, join_parts, read_part, saved_parts
 from ddp_tutorial.errors import UsageError
 
@@ -25,6 +29,42 @@ if kernel := get_ipython():
     kernel.events.register("pre_run_cell", record_run_time)
 
 
+def outline_template(
+    name: str,
+    sections: dict[str, list[str]],
+    based_on: str | None = None,
+    removed: Sequence[str] = (),
+) -> None:
+    """Declare the order of a template's functions and classes, and define the unchanged ones.
+
+    Whatever the lesson's own parts do not define comes from the template `based_on`, apart from
+    the names in `removed`. Call this after the part that has the imports.
+    """
+    if not based_on:
+        return
+    kernel = current_kernel()
+    defined_by_parts: set[str] = set()
+    for part in map(read_part, kernel.history_manager.input_hist_raw):
+        if part and part.template == name:
+            defined_by_parts |= definitions_in(part.code)
+    outline = Outline(name, sections, based_on, removed)
+    path = template_path(based_on)
+    base_text = read_template(based_on)
+    for definition, code in inherited_definitions(outline, base_text).items():
+        if definition not in defined_by_parts:
+            # Keep the file's line numbers, so that tracebacks and show_source find the code.
+            padding = "\n" * base_text[: base_text.index(code)].count("\n")
+            flags = __future__.annotations.compiler_flag
+            exec(compile(padding + code, path, "exec", flags), kernel.user_ns)
+
+
+def current_kernel() -> Any:
+    kernel = get_ipython()
+    if not kernel:
+        raise UsageError("This needs a Jupyter kernel. Use `ddp-tutorial export --template`.")
+    return kernel
+
+
 def export_template(name: str, folder: str | Path) -> str:
     """Write the template from its cells as this kernel last ran them. Returns the file's path.
 
@@ -34,12 +74,9 @@ def export_template(name: str, folder: str | Path) -> str:
     Raises UsageError if a part has not been run, if it was edited and saved since it ran, if it
     uses a name that no part defines, or if another cell has redefined one of its functions.
     """
-    kernel = get_ipython()
-    if not kernel:
-        raise UsageError("This needs a Jupyter kernel. Use `ddp-tutorial export --template`.")
-    history = kernel.history_manager.input_hist_raw
+    history = current_kernel().history_manager.input_hist_raw
     parts = [part for part in map(read_part, history) if part and part.template == name]
-    text = join_parts(name, parts, "has not been run")
+    text = join_parts(name, history, "has not been run", read_template)
     check_not_redefined(name, history)
     check_edits_were_run({part.number: part for part in parts})
     path = Path(folder, name)
@@ -56,15 +93,18 @@ def check_not_redefined(name: str, history: list[str]) -> None:
     for cell in history:
         part = read_part(cell)
         defined = definitions_in(cell)
+        outline = read_outline(cell)
         if part and part.template == name:
             in_template |= defined
             redefined -= defined
+        elif outline and outline.name == name:
+            in_template.update(outline.definitions)
         else:
             redefined |= defined & in_template
     if redefined:
         raise UsageError(
             f"`{min(redefined)}` was last defined in a cell that is not part of {name}. Make "
-            f"your change in the cell that begins with `# {name}, part`, and run that cell."
+            f"your change in a cell that begins with `# {name}, part`, and run that cell."
         )
 
 
@@ -102,12 +142,16 @@ def template_path(name: str) -> Path:
     raise UsageError(f"There is no template {name!r}. See scripts/templates for the names.")
 
 
+def read_template(name: str) -> str:
+    return template_path(name).read_text(encoding="utf-8")
+
+
 def copy_template(name: str, folder: str | Path) -> str:
     """Copy a template that an earlier lesson built. Returns the copy's path.
 
     A different file that is already at the path is kept as NAME.1.bak.
     """
     path = Path(folder, name)
-    write_script(path, template_path(name).read_text(encoding="utf-8"))
+    write_script(path, read_template(name))
     print(f"Copied scripts/templates/{name} to {path.as_posix()}")
     return path.as_posix()

@@ -6,7 +6,7 @@ NAMES_BY_MODULE = {
     "course.questionnaire": ("show_questionnaire",),
     # Commands, templates and exercises
     "launching.shell": ("Job", "free_port", "run"),
-    "course.kernel_templates": ("copy_template", "export_template"),
+    "course.kernel_templates": ("copy_template", "export_template", "outline_template"),
     "course.exercises": ("check",),
     "course.exercises.capstone": ("ORIGINAL",),
     # This machine

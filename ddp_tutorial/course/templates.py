@@ -4,16 +4,16 @@ import ast
 import builtins
 import re
 import symtable
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddp_tutorial.course.lessons import read_cells
+from ddp_tutorial.course.lessons import all_lessons, lessons_in, packaged_course, read_cells
+from ddp_tutorial.course.outlines import MAIN_GUARD, Outline, arrange, read_outline
 from ddp_tutorial.course.source import globals_used
 from ddp_tutorial.errors import UsageError
 
 PART_LABEL = re.compile(r"\s*# (\w+\.py), part (\d+) of (\d+)[^\n]*\n?")
-MAIN_GUARD = 'if __name__ == "__main__":\n    main()\n'
 
 
 class Part(NamedTuple):
@@ -30,23 +30,48 @@ def read_part(cell: str) -> Part | None:
     return None
 
 
+def code_cells(lesson: Path) -> list[str]:
+    return [cell["source"] for cell in read_cells(lesson) if cell["type"] == "code"]
+
+
 def saved_parts(lesson: Path) -> list[Part]:
-    cells = [cell["source"] for cell in read_cells(lesson) if cell["type"] == "code"]
-    return [part for part in map(read_part, cells) if part]
+    return [part for part in map(read_part, code_cells(lesson)) if part]
 
 
 def templates_in(lesson: Path) -> dict[str, str]:
     """The text of each template that the saved notebook builds, by file name."""
-    parts = saved_parts(lesson)
-    names = sorted({part.template for part in parts})
-    return {name: join_parts(name, parts, f"is not in {lesson.name}") for name in names}
+    names = sorted({part.template for part in saved_parts(lesson)})
+    cells = code_cells(lesson)
+    if_missing = f"is not in {lesson.name}"
+    return {name: join_parts(name, cells, if_missing, saved_template) for name in names}
 
 
-def join_parts(name: str, parts: Iterable[Part], if_missing: str) -> str:
-    """Join the parts in numerical order. If a number occurs twice, the later part wins.
+def saved_template(name: str) -> str:
+    """The template as the course's own lesson builds it, and not as a copy of that lesson does."""
+    course_lessons = {lesson.name for lesson in lessons_in(packaged_course())}
+    for lesson in all_lessons():
+        builds_it = lesson.name in course_lessons and any(
+            part.template == name for part in saved_parts(lesson)
+        )
+        if builds_it:
+            return templates_in(lesson)[name]
+    raise UsageError(f"No lesson builds {name}. Run `ddp-tutorial init .` to restore the lessons.")
 
-    `if_missing` completes the error message "Part 2 of NAME ...".
+
+def last_outline(name: str, cells: Sequence[str]) -> Outline | None:
+    outlines = filter(None, map(read_outline, reversed(cells)))
+    return next((outline for outline in outlines if outline.name == name), None)
+
+
+def join_parts(
+    name: str, cells: Sequence[str], if_missing: str, read_template: Callable[[str], str]
+) -> str:
+    """Join the parts in the order of their outline or, without one, of their numbers.
+
+    If a number occurs twice, the later part wins. `if_missing` completes the error message
+    "Part 2 of NAME ...". `read_template` returns the template that the outline is based on.
     """
+    parts = filter(None, map(read_part, cells))
     latest = {part.number: part for part in parts if part.template == name}
     total = max((max(part.number, part.total) for part in latest.values()), default=1)
     for number in range(1, total + 1):
@@ -57,7 +82,10 @@ def join_parts(name: str, parts: Iterable[Part], if_missing: str) -> str:
             )
         check_syntax(latest[number])
     codes = [latest[number].code for number in range(1, total + 1)]
-    text = "\n\n\n".join([*codes, MAIN_GUARD])
+    if outline := last_outline(name, cells):
+        text = arrange(outline, codes, read_template(outline.based_on) if outline.based_on else "")
+    else:
+        text = "\n\n\n".join([*codes, MAIN_GUARD])
     if missing := undefined_names(text):
         raise UsageError(
             f"{name} uses `{missing[0]}`, which none of its parts defines or imports. "
