@@ -10,7 +10,8 @@ Two nodes (run this on each, with N = 0 or 1, and node 0's address as NODE_0):
 Two ranks on a laptop:
     torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 train_ddp.py --device cpu
 
-To train your own model, edit the section "Your part".
+To train your own model, edit the section "Your part", and read "Training" to see what runs. The
+sections after those are plumbing, which you can use without reading it.
 Left out: resuming and torch.compile (see train_resumable.py), and gradient accumulation.
 """
 
@@ -18,6 +19,7 @@ import argparse
 import io
 import itertools
 import math
+import multiprocessing
 import os
 import random
 import socket
@@ -84,7 +86,8 @@ def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     # For regression: return F.mse_loss(outputs, targets.view_as(outputs))
     if outputs.shape[1] == 1:
         raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
-    return F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+    loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+    return torch.where((targets != IGNORE_INDEX).any(), loss, 0.0)  # A mean of nothing is NaN.
 
 
 METRIC_NAME = "accuracy"
@@ -124,19 +127,32 @@ def positive_int(text: str) -> int:
 # ----- Training -----------------------------------------------------------------------------------
 
 
-TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also while one downloads.
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    seed_everything(args.seed)  # The same on every rank, so that a random split is too.
+    with rank_0_first():
+        train_set, test_set = build_data()
+        model = build_model().to(device)
+    frozen_layers = find_frozen_layers(model)
+    ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer, scheduler = build_optimizer(model, args)
+    scaler = GradScaler(device.type, enabled=args.precision == "fp16")
+    sampler: DistributedSampler = DistributedSampler(train_set, seed=args.seed, drop_last=True)
+    train_loader, test_loader = build_loaders(train_set, test_set, sampler, args, device)
+    check_ranks_agree(args, train_set)
+    seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
 
+    for epoch in range(args.epochs):
+        model.train()
+        frozen_layers.eval()  # Undo train() for any layers that you have frozen.
+        sampler.set_epoch(epoch)  # Without this, every epoch has the same order.
+        loss = train_one_epoch(ddp_model, train_loader, optimizer, scaler, args, device)
+        scheduler.step()
+        log(f"Epoch {epoch} | Steps: {len(train_loader)} | Loss: {loss:.4f}")
 
-def init_distributed(device: torch.device) -> None:
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    gpu = device if device.type == "cuda" else None
-    if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
-        with require_same_device_type(device):
-            dist.init_process_group(backend, timeout=TIMEOUT, device_id=gpu)
-    else:  # Plain python runs a job of one rank.
-        store = dist.HashStore()
-        dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=gpu)
-    log_placement(device)
+    if dist.get_rank() == 0:
+        save_model(model, args.out / "model.pt")
+    total, count = evaluate(model, test_loader, args.precision, device)
+    log(format_metric(total, count))
 
 
 def train_one_epoch(
@@ -220,40 +236,31 @@ def build_loaders(
     return train_loader, test_loader
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
-    seed_everything(args.seed)  # The same on every rank, so that a random split is too.
-    with rank_0_first():
-        train_set, test_set = build_data()
-        model = build_model().to(device)
-    frozen_layers = find_frozen_layers(model)
-    ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer, scheduler = build_optimizer(model, args)
-    scaler = GradScaler(device.type, enabled=args.precision == "fp16")
-    sampler: DistributedSampler = DistributedSampler(train_set, seed=args.seed, drop_last=True)
-    train_loader, test_loader = build_loaders(train_set, test_set, sampler, args, device)
-    check_ranks_agree(args, train_set)
-    seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
+def indices_for_this_rank(test_set: Any) -> range:
+    """Split a test set between the ranks. DistributedSampler would pad it with repeated samples."""
+    return range(dist.get_rank(), len(test_set), dist.get_world_size())
 
-    for epoch in range(args.epochs):
-        model.train()
-        frozen_layers.eval()
-        sampler.set_epoch(epoch)  # Without this, every epoch has the same order.
-        loss = train_one_epoch(ddp_model, train_loader, optimizer, scaler, args, device)
-        scheduler.step()
-        log(f"Epoch {epoch} | Steps: {len(train_loader)} | Loss: {loss:.4f}")
 
-    if dist.get_rank() == 0:
-        save_model(model, args.out / "model.pt")
-    total, count = evaluate(model, test_loader, args.precision, device)
-    log(format_metric(total, count))
+TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also while one downloads.
+
+
+def init_distributed(device: torch.device) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    gpu = device if device.type == "cuda" else None
+    if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
+        with require_same_device_type(device):
+            dist.init_process_group(backend, timeout=TIMEOUT, device_id=gpu)
+    else:  # Plain python runs a job of one rank.
+        store = dist.HashStore()
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=gpu)
+    log_placement(device)
 
 
 @record  # If a rank fails, torchrun's final report shows its traceback.
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     device = choose_device(args.device)
-    if args.workers is None:
-        args.workers = default_workers(device)
+    configure_workers(args, device)
     init_distributed(device)
     with lock_folder(args.out) if dist.get_rank() == 0 else nullcontext():
         train(args, device)
@@ -336,11 +343,6 @@ def gather_from_ranks(value: Any) -> list[Any]:
     return values
 
 
-def indices_for_this_rank(test_set: Any) -> range:
-    """Split a test set between the ranks. DistributedSampler would pad it with repeated samples."""
-    return range(dist.get_rank(), len(test_set), dist.get_world_size())
-
-
 def log_placement(device: torch.device) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     rank = f"Rank {dist.get_rank()} of {dist.get_world_size()}"
@@ -353,7 +355,7 @@ def log_placement(device: torch.device) -> None:
 
 def save_model(model: nn.Module, path: Path) -> None:
     weights = cpu_weights(model)
-    keep_earlier_file(path)
+    rename_existing(path)
     save_atomically(weights, path)
 
 
@@ -366,7 +368,7 @@ def cpu_weights(model: nn.Module) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=False)
 
 
-def keep_earlier_file(path: Path) -> None:
+def rename_existing(path: Path) -> None:
     """Rename an existing model.pt to model.1.pt, or to the next free number."""
     if path.exists():
         names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
@@ -385,24 +387,6 @@ def save_atomically(contents: Any, path: Path) -> None:
     partial_path.replace(path)
 
 
-def require_finite(value: float, name: str) -> float:
-    if not math.isfinite(value):
-        raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
-    return value
-
-
-def require_finite_weights(model: nn.Module, optimizer: Optimizer | None = None) -> None:
-    """The last update can spoil the weights although every loss so far was finite."""
-    tensors: list[Tensor] = list(model.parameters())
-    for buffer in model.buffers():
-        if buffer.is_floating_point():
-            tensors.append(buffer.clamp(min=0))  # An attention mask may rightly hold -inf.
-    for parameter_state in optimizer.state.values() if optimizer else []:
-        tensors += [value for value in parameter_state.values() if isinstance(value, Tensor)]
-    if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
-        raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
-
-
 @contextmanager
 def lock_folder(out: Path) -> Iterator[None]:
     """Create the output folder, and keep other jobs out of it for as long as this one lives."""
@@ -413,6 +397,27 @@ def lock_folder(out: Path) -> Iterator[None]:
         raise SystemExit(f"Another job is writing to {out}. Change --out.") from None
     with lock:
         yield
+
+
+# ----- Refusing NaN and inf -----------------------------------------------------------------------
+
+
+def require_finite(value: float, name: str) -> float:
+    if not math.isfinite(value):
+        raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
+    return value
+
+
+def require_finite_weights(model: nn.Module) -> None:
+    """The last update can spoil the weights although every loss so far was finite."""
+    # An attention mask may rightly hold -inf, so the buffers' negative values are not checked.
+    buffers = [buffer.clamp(min=0) for buffer in model.buffers() if buffer.is_floating_point()]
+    require_finite_tensors([*model.parameters(), *buffers])
+
+
+def require_finite_tensors(tensors: list[Tensor]) -> None:
+    if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
+        raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
 
 
 # ----- Small helpers ------------------------------------------------------------------------------
@@ -429,13 +434,17 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype=dtype, enabled=precision != "fp32")
 
 
-def default_workers(device: torch.device) -> int:
-    """Give the loader this process's share of the cores, unless the model needs them itself."""
-    if device.type == "cpu":
-        return 0
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun sets this.
-    return min(max(cores // processes - 1, 1), 16)  # One core is left to drive the GPU.
+def configure_workers(args: argparse.Namespace, device: torch.device) -> None:
+    """Choose a default for --workers, which is 0 on a CPU because the model needs the cores."""
+    if args.workers is None and device.type == "cpu":
+        args.workers = 0
+    elif args.workers is None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks share the cores.
+        args.workers = min(max(cores - 1, 1), 16)  # One core is left to drive the GPU.
+    # Python 3.14 uses a fork server, which cannot pass lambdas to workers, and dies on SIGTERM.
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def find_frozen_layers(model: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ import argparse
 import io
 import itertools
 import math
+import multiprocessing
 import os
 import sys
 import time
@@ -68,7 +69,8 @@ def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     # For regression: return F.mse_loss(outputs, targets.view_as(outputs))
     if outputs.shape[1] == 1:
         raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
-    return F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+    loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+    return torch.where((targets != IGNORE_INDEX).any(), loss, 0.0)  # A mean of nothing is NaN.
 
 
 METRIC_NAME = "accuracy"
@@ -104,6 +106,26 @@ def positive_int(text: str) -> int:
 
 
 # ----- Training -----------------------------------------------------------------------------------
+
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    torch.manual_seed(args.seed)
+    train_set, test_set = build_data()
+    model = build_model().to(device)
+    frozen_layers = find_frozen_layers(model)
+    optimizer, scheduler = build_optimizer(model, args)
+    train_loader, test_loader = build_loaders(train_set, test_set, args, device)
+
+    for epoch in range(args.epochs):
+        model.train()
+        frozen_layers.eval()  # Undo train() for any layers that you have frozen.
+        loss = train_one_epoch(model, train_loader, optimizer, args, device)
+        scheduler.step()
+        log(f"Epoch {epoch} | Steps: {len(train_loader)} | Loss: {loss:.4f}")
+
+    save_model(model, args.out / "model.pt")
+    total, count = evaluate(model, test_loader, device)
+    log(format_metric(total, count))
 
 
 def train_one_epoch(
@@ -170,26 +192,6 @@ def build_loaders(
     return train_loader, test_loader
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
-    torch.manual_seed(args.seed)
-    train_set, test_set = build_data()
-    model = build_model().to(device)
-    frozen_layers = find_frozen_layers(model)
-    optimizer, scheduler = build_optimizer(model, args)
-    train_loader, test_loader = build_loaders(train_set, test_set, args, device)
-
-    for epoch in range(args.epochs):
-        model.train()
-        frozen_layers.eval()
-        loss = train_one_epoch(model, train_loader, optimizer, args, device)
-        scheduler.step()
-        log(f"Epoch {epoch} | Steps: {len(train_loader)} | Loss: {loss:.4f}")
-
-    save_model(model, args.out / "model.pt")
-    total, count = evaluate(model, test_loader, device)
-    log(format_metric(total, count))
-
-
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     if os.environ.get("WORLD_SIZE", "1") != "1":
@@ -197,8 +199,7 @@ def main(argv: list[str] | None = None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     # cuDNN times its convolution algorithms on the first batch, and keeps the fastest.
     torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-    if args.workers is None:
-        args.workers = default_workers(device)
+    configure_workers(args, device)
     with lock_folder(args.out):
         train(args, device)
 
@@ -208,7 +209,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def save_model(model: nn.Module, path: Path) -> None:
     weights = cpu_weights(model)
-    keep_earlier_file(path)
+    rename_existing(path)
     save_atomically(weights, path)
 
 
@@ -221,7 +222,7 @@ def cpu_weights(model: nn.Module) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=False)
 
 
-def keep_earlier_file(path: Path) -> None:
+def rename_existing(path: Path) -> None:
     """Rename an existing model.pt to model.1.pt, or to the next free number."""
     if path.exists():
         names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
@@ -240,24 +241,6 @@ def save_atomically(contents: Any, path: Path) -> None:
     partial_path.replace(path)
 
 
-def require_finite(value: float, name: str) -> float:
-    if not math.isfinite(value):
-        raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
-    return value
-
-
-def require_finite_weights(model: nn.Module, optimizer: Optimizer | None = None) -> None:
-    """The last update can spoil the weights although every loss so far was finite."""
-    tensors: list[Tensor] = list(model.parameters())
-    for buffer in model.buffers():
-        if buffer.is_floating_point():
-            tensors.append(buffer.clamp(min=0))  # An attention mask may rightly hold -inf.
-    for parameter_state in optimizer.state.values() if optimizer else []:
-        tensors += [value for value in parameter_state.values() if isinstance(value, Tensor)]
-    if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
-        raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
-
-
 @contextmanager
 def lock_folder(out: Path) -> Iterator[None]:
     """Create the output folder, and keep other jobs out of it for as long as this one lives."""
@@ -270,16 +253,41 @@ def lock_folder(out: Path) -> Iterator[None]:
         yield
 
 
+# ----- Refusing NaN and inf -----------------------------------------------------------------------
+
+
+def require_finite(value: float, name: str) -> float:
+    if not math.isfinite(value):
+        raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
+    return value
+
+
+def require_finite_weights(model: nn.Module) -> None:
+    """The last update can spoil the weights although every loss so far was finite."""
+    # An attention mask may rightly hold -inf, so the buffers' negative values are not checked.
+    buffers = [buffer.clamp(min=0) for buffer in model.buffers() if buffer.is_floating_point()]
+    require_finite_tensors([*model.parameters(), *buffers])
+
+
+def require_finite_tensors(tensors: list[Tensor]) -> None:
+    if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
+        raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
+
+
 # ----- Small helpers ------------------------------------------------------------------------------
 
 
-def default_workers(device: torch.device) -> int:
-    """Give the loader this process's share of the cores, unless the model needs them itself."""
-    if device.type == "cpu":
-        return 0
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun sets this.
-    return min(max(cores // processes - 1, 1), 16)  # One core is left to drive the GPU.
+def configure_workers(args: argparse.Namespace, device: torch.device) -> None:
+    """Choose a default for --workers, which is 0 on a CPU because the model needs the cores."""
+    if args.workers is None and device.type == "cpu":
+        args.workers = 0
+    elif args.workers is None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks share the cores.
+        args.workers = min(max(cores - 1, 1), 16)  # One core is left to drive the GPU.
+    # Python 3.14 uses a fork server, which cannot pass lambdas to workers, and dies on SIGTERM.
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def find_frozen_layers(model: nn.Module) -> nn.Module:

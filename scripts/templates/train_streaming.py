@@ -13,6 +13,9 @@ Two ranks on a laptop, with shards that it packs from build_data():
 
 Shuffle the samples as you write the shards, and write many more shards than ranks times workers.
 To train your own model, edit the section "Your part". With --shards, build_data() is not called.
+Without it, each sample is packed once, so put random augmentation in transform().
+
+If the nodes cannot connect, set GLOO_SOCKET_IFNAME to their network interface, such as eth0.
 Left out: gradient accumulation, and resuming with another number of ranks or workers.
 """
 
@@ -21,6 +24,7 @@ from __future__ import annotations
 import argparse
 import base64
 import gzip
+import http.client
 import io
 import itertools
 import json
@@ -37,11 +41,12 @@ import sys
 import tarfile
 import threading
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -128,7 +133,8 @@ def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     # For regression: return F.mse_loss(outputs, targets.view_as(outputs))
     if outputs.shape[1] == 1:
         raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
-    return F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+    loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+    return torch.where((targets != IGNORE_INDEX).any(), loss, 0.0)  # A mean of nothing is NaN.
 
 
 METRIC_NAME = "accuracy"
@@ -161,7 +167,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would print them all, with any token that a URL holds.
+        parser.error(f"unrecognized argument {display_name(unknown[0])}. Is the pattern quoted?")
     if args.test_shards and not args.shards:
         parser.error("--test-shards needs --shards, or the model would train on unrelated data")
     return args
@@ -176,8 +184,58 @@ def positive_int(text: str) -> int:
 # ----- Training -----------------------------------------------------------------------------------
 
 
+def train(args: argparse.Namespace, device: torch.device) -> bool:
+    """Return True if the run has finished, and False if a signal has stopped it."""
+    # Build the data, the model and the optimizer.
+    seed_everything(args.seed)  # The same on every rank, so that a random split is too.
+    with rank_0_first():
+        shards, test_shards = find_shards(args)
+        model = build_model().to(device)
+    frozen_layers = find_frozen_layers(model)
+    ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer, scheduler = build_optimizer(model, args)
+    scaler = GradScaler(device.type, enabled=args.precision == "fp16")
+    args.workers = min(gather_from_ranks(args.workers))  # It affects the order of the samples.
+    test_loader = build_test_loader(test_shards, args, device)
+    check_ranks_agree(args, shards)
+    seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
+
+    # Resume, if --out has a snapshot.
+    state = TrainState(model, optimizer, scheduler, scaler, device)
+    resume_if_possible(state, ddp_model, shards, args)
+    if state.epoch >= args.epochs:
+        log(f"This run has already finished {state.epoch} epochs, so nothing was trained.")
+        log("Raise --epochs to continue it, or change --out to start a new run.")
+        return True
+
+    # Train, evaluate and save, one epoch at a time.
+    if args.compile:
+        ddp_model = torch.compile(ddp_model)  # type: ignore[assignment]
+    logger = MetricsLogger(state, args.out / "metrics.jsonl")
+    stop = StopRequest()
+    for epoch in range(state.epoch, args.epochs):
+        model.train()
+        frozen_layers.eval()  # Undo train() for any layers that you have frozen.
+        batches = epoch_batches(shards, epoch, state.step, args, device)
+        train_one_epoch(ddp_model, batches, state, logger, stop, args)
+        save_snapshot(state, args.out)  # Save before evaluating, which may be slow or may fail.
+        if stop.requested_on_any_rank():
+            return False
+
+        total, count = evaluate(model, test_loader, args.precision, device)
+        logger.log_epoch(total, count)
+        save_if_best(state, total, count, args.out / "best.pt")
+        if epoch + 1 == args.epochs and dist.get_rank() == 0:
+            save_model(model, args.out / "model.pt")
+        scheduler.step()
+        state.start_next_epoch()
+        save_snapshot(state, args.out)
+    log(format_metric(total, count))
+    return True
+
+
 def train_one_epoch(
-    ddp_model: Callable[[Tensor], Tensor],
+    ddp_model: nn.Module,
     batches: Iterable[tuple[Tensor, Tensor, float]],
     state: TrainState,
     logger: MetricsLogger,
@@ -200,13 +258,13 @@ def train_one_epoch(
         state.step += 1
         logger.add_step(loss, len(inputs) if weight else 0)
         if stop.requested_on_any_rank():
-            break
+            break  # train() saves the snapshot.
         if state.step % args.log_every == 0:
-            logger.flush()
+            logger.reduce_and_log()
         if state.step % args.save_every == 0:
-            logger.flush()  # This also stops a diverged run before it can save.
+            logger.reduce_and_log()  # This also stops a diverged run before it can save.
             save_snapshot(state, args.out)
-    logger.flush()
+    logger.reduce_and_log()
 
 
 @torch.no_grad()
@@ -229,73 +287,26 @@ def evaluate(
     return require_finite(total, METRIC_NAME), count
 
 
-def finish_epoch(
-    state: TrainState, metric: float | None, logger: MetricsLogger, args: argparse.Namespace
-) -> None:
-    """Log the epoch, keep the best weights, step the schedule and save a snapshot."""
-    logger.log_epoch(metric)
-    if metric is not None:
-        score = metric if HIGHER_IS_BETTER else -metric
-        if state.best_score is None or score > state.best_score:
-            state.best_score = score
-            if dist.get_rank() == 0:
-                save_atomically(cpu_weights(state.model), args.out / "best.pt")
-    state.scheduler.step()
-    state.epoch += 1
-    state.step = 0
-    state.loss_sum = 0.0
-    if state.epoch == args.epochs and dist.get_rank() == 0:
-        save_model(state.model, args.out / "model.pt")
-    save_snapshot(state, args.out)
+TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also while one downloads.
 
 
-def train(args: argparse.Namespace, device: torch.device) -> bool:
-    """Return True if the run has finished, and False if a signal has stopped it."""
-    seed_everything(args.seed)  # The same on every rank, so that a random split is too.
-    with rank_0_first():
-        shards, test_set = find_data(args)
-        model = build_model().to(device)
-    frozen_layers = find_frozen_layers(model)
-    ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer, scheduler = build_optimizer(model, args)
-    scaler = GradScaler(device.type, enabled=args.precision == "fp16")
-    test_loader = build_test_loader(test_set, args, device)
-    check_ranks_agree(args, shards)
-
-    settings = describe_data(shards, args) | describe_optimizer(optimizer, scheduler, args)
-    state = TrainState(model, optimizer, scheduler, scaler, settings, device)
-    example = load_sample(next(read_shards(shards)), training=True)
-    seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
-    resume_if_possible(state, ddp_model, example, args)
-    if state.epoch >= args.epochs:
-        report_already_finished(state, args.out)
-        return True
-
-    train_model = torch.compile(ddp_model) if args.compile else ddp_model
-    logger = MetricsLogger(state, args.out / "metrics.jsonl")
-    stop = StopRequest()
-    for epoch in range(state.epoch, args.epochs):
-        model.train()
-        frozen_layers.eval()
-        batches = epoch_batches(shards, epoch, state.step, args, device)
-        train_one_epoch(train_model, batches, state, logger, stop, args)
-        save_snapshot(state, args.out)  # Now, because evaluation may be slow or may fail.
-        if stop.requested_on_any_rank():
-            return False
-        total, count = evaluate(model, test_loader, args.precision, device)
-        finish_epoch(state, total / count if count else None, logger, args)
-    log(format_metric(total, count))
-    return True
+def init_distributed(device: torch.device) -> None:
+    # CPU tensors go through gloo, so the ranks can agree to stop without waiting for their GPUs.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
+        init_restartable_process_group(backend, device)
+    else:  # Plain python runs a job of one rank.
+        gpu = device if device.type == "cuda" else None
+        store = dist.HashStore()
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=gpu)
+    log_placement(device)
 
 
 @record  # If a rank fails, torchrun's final report shows its traceback.
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     device = choose_device(args.device)
-    if args.workers is None:
-        args.workers = default_workers(device)
-    if sys.platform == "linux":  # Python 3.14's default, a fork server, dies on a stop signal.
-        multiprocessing.set_start_method("fork", force=True)
+    configure_workers(args, device)
     init_distributed(device)
     with lock_folder(args.out) if dist.get_rank() == 0 else nullcontext():
         finished = train(args, device)
@@ -333,12 +344,13 @@ def epoch_batches(
             inputs, targets = batch
             yield inputs, targets, weight
     if step == 0:
-        raise SystemExit("No worker has samples for a batch. Lower --batch-size or --workers.")
+        raise SystemExit("The training samples do not fill one step. Lower --batch-size.")
 
 
 def load_batches(
     shards: list[str], seed: int, skip: int, args: argparse.Namespace, device: torch.device
 ) -> Iterator[Any]:
+    """Yield full batches of these shards. The workers' short last batches are merged at the end."""
     loader = DataLoader(
         TrainingBatches(shards, args.batch_size, seed, skip),
         batch_size=None,  # The dataset yields whole batches.
@@ -347,11 +359,17 @@ def load_batches(
         worker_init_fn=shield_worker,
         generator=torch.Generator(),  # Otherwise starting the loader changes the global RNG state.
     )
-    return iter(loader)
+    leftovers: list[Any] = []
+    for batch in loader:
+        if batch and len(batch[0]) < args.batch_size:
+            leftovers += zip(*batch)
+        else:
+            yield batch
+    yield from wds.batched(args.batch_size, default_collate, partial=False)(leftovers)
 
 
 class TrainingBatches(IterableDataset):
-    """Shuffled, full batches. The first `skip` of them are empty, to save decoding them."""
+    """Shuffled batches. Those of the first `skip` steps are empty, to save decoding them."""
 
     def __init__(self, shards: list[str], batch_size: int, seed: int, skip: int) -> None:
         self.shards = shards
@@ -364,16 +382,30 @@ class TrainingBatches(IterableDataset):
         worker_id, num_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         samples = read_shards(self.shards[worker_id::num_workers])
         shuffled = wds.shuffle(1000, seed=self.seed)(samples)
-        batches = wds.batched(self.batch_size, collation_fn=list, partial=False)(shuffled)
+        batches = wds.batched(self.batch_size, collation_fn=list, partial=num_workers > 1)(shuffled)
         for index, batch in enumerate(batches):
             # The workers take turns, so the batch comes at this step, or sooner if some run out.
             latest_step = index * num_workers + worker_id
-            if latest_step < self.skip:
+            if latest_step < self.skip and len(batch) == self.batch_size:
                 yield []
                 continue
             if worker:  # A snapshot cannot reach a worker's RNG state, so seed each batch.
                 seed_everything(hash((self.seed, latest_step)))
             yield default_collate([load_sample(sample, training=True) for sample in batch])
+
+
+def build_test_loader(
+    test_shards: list[str], args: argparse.Namespace, device: torch.device
+) -> DataLoader:
+    return DataLoader(
+        EvaluationSamples(test_shards[dist.get_rank() :: dist.get_world_size()]),
+        batch_size=args.batch_size,
+        num_workers=args.workers,
+        persistent_workers=args.workers > 0,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=shield_worker,
+        generator=torch.Generator(),
+    )
 
 
 class EvaluationSamples(IterableDataset):
@@ -385,22 +417,6 @@ class EvaluationSamples(IterableDataset):
     def __iter__(self) -> Iterator[Any]:
         for sample in read_shards(list(wds.split_by_worker(self.shards))):
             yield load_sample(sample, training=False)
-
-
-def build_test_loader(
-    test_set: Dataset, args: argparse.Namespace, device: torch.device
-) -> DataLoader:
-    is_stream = isinstance(test_set, IterableDataset)
-    return DataLoader(
-        test_set,
-        batch_size=args.batch_size,
-        sampler=None if is_stream else indices_for_this_rank(test_set),
-        num_workers=args.workers,
-        persistent_workers=args.workers > 0,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=shield_worker,
-        generator=torch.Generator(),
-    )
 
 
 def load_sample(sample: dict[str, Any], training: bool) -> tuple[Any, Any]:
@@ -417,45 +433,32 @@ def load_sample(sample: dict[str, Any], training: bool) -> tuple[Any, Any]:
 # ----- Finding and reading shards -----------------------------------------------------------------
 
 
-def find_data(args: argparse.Namespace) -> tuple[list[str], Dataset]:
-    """Return the training shards, and the test set."""
+def find_shards(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """Return the training shards and the test shards."""
     if not args.shards:
         train_set, test_set = build_data()
-        return pack_shards(train_set, args.out), test_set
+        shards = pack_shards(train_set, args.out / "shard", shuffle=True)
+        return shards, pack_shards(test_set, args.out / "test", shuffle=False)
     shards = list_shards(args.shards, for_training=True)
     test_shards = list_shards(args.test_shards, for_training=False) if args.test_shards else []
-    test_locations = {os.path.realpath(shard.partition("?")[0]) for shard in test_shards}
+    test_paths = set(map(os.path.realpath, test_shards))
     for shard in shards:
-        if os.path.realpath(shard.partition("?")[0]) in test_locations:
+        if os.path.realpath(shard) in test_paths:
             raise SystemExit(f"{display_name(shard)} is in both --shards and --test-shards.")
-    if next(read_shards(shards), None) is None:
-        raise SystemExit("The shards hold no samples. Each needs files such as 1.jpg and 1.cls.")
     log(f"Training on {len(shards)} shards, and testing on {len(test_shards)} (--test-shards).")
-    return shards, EvaluationSamples(test_shards[dist.get_rank() :: dist.get_world_size()])
+    return shards, test_shards
 
 
 URL_PREFIXES = ("http://", "https://", "file:")
-TEST_SHARD_NAME = re.compile(
-    r"(?<![a-z])(test|testing|val|valid|validation|eval|dev|heldout|holdout)(set)?(?![a-z])",
-    re.IGNORECASE,
-)
 
 
 def list_shards(location: str, for_training: bool) -> list[str]:
-    """Expand a pattern, or list a folder. A folder's test shards are never used for training."""
     if os.path.isdir(location):
-        paths = sorted(Path(location).glob("[!.]*"))
-        tars = [path for path in paths if path.name.endswith((".tar", ".tar.gz", ".tgz"))]
-        held_out = [path for path in tars if TEST_SHARD_NAME.search(path.name)]
-        if for_training and held_out:
-            log(f"Not training on {len(held_out)} test shards, such as {held_out[0]}.")
-            tars = [path for path in tars if path not in held_out]
-        elif held_out:
-            tars = held_out
-        if not tars:
-            raise SystemExit(f"{location} has no shards to use. Give a pattern of .tar files.")
-        return [str(path) for path in tars]
-    shards = wds.shardlists.expand_urls(location)
+        return shards_in_folder(Path(location), for_training)
+    try:
+        shards = wds.shardlists.expand_urls(location)
+    except ValueError:  # Its message would quote the whole URL.
+        raise SystemExit("The braces in the shards' pattern do not match.") from None
     for shard in shards:
         if not shard.startswith((*URL_PREFIXES, "pipe:")) and not os.path.isfile(shard):
             raise SystemExit(
@@ -465,17 +468,37 @@ def list_shards(location: str, for_training: bool) -> list[str]:
     return shards
 
 
-def pack_shards(train_set: Any, out: Path) -> list[str]:
+TEST_SHARD_NAME = re.compile(r"(?<![a-z])(test|eval|held|hold|valid|(val|dev)(set)?(?![a-z]))")
+
+
+def shards_in_folder(folder: Path, for_training: bool) -> list[str]:
+    """A folder may hold several splits, so choose its shards by their names."""
+    paths = sorted(folder.glob("[!.]*"))
+    shards = [path for path in paths if path.name.endswith((".tar", ".tar.gz", ".tgz"))]
+    test_shards = [path for path in shards if TEST_SHARD_NAME.search(path.name.lower())]
+    others = sorted(set(shards) - set(test_shards))
+    train_shards = [path for path in others if "train" in path.name.lower()]
+    chosen = (train_shards or others) if for_training else (test_shards or others)
+    if not chosen:
+        raise SystemExit(f"{folder} has no shards of the right split. Give a pattern of files.")
+    if len(chosen) < len(shards):
+        purpose = "training" if for_training else "testing"
+        log(f"Using {len(chosen)} of {len(shards)} shards for {purpose}, such as {chosen[0]}.")
+    return [str(path) for path in chosen]
+
+
+def pack_shards(dataset: Any, prefix: Path, shuffle: bool) -> list[str]:
     """Write a dataset as 16 shards, once on each node in case disks are not shared."""
-    shards = [str(out / f"shard-{number:02}.tar") for number in range(16)]
+    shards = [f"{prefix}-{number:02}.tar" for number in range(16)]
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return shards
-    out.mkdir(parents=True, exist_ok=True)
-    for shard, indices in zip(shards, torch.randperm(len(train_set)).tensor_split(16)):
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    order = torch.randperm(len(dataset)) if shuffle else torch.arange(len(dataset))
+    for shard, indices in zip(shards, order.tensor_split(16)):
         partial_path = f"{shard}.{dist.get_rank()}.partial"
         with open(partial_path, "wb") as file, wds.TarWriter(file) as tar:
             for index in indices.tolist():
-                inputs, target = map(np.asarray, train_set[index])
+                inputs, target = map(np.asarray, dataset[index])
                 is_class = target.ndim == 0 and target.dtype.kind in "iu"
                 label = {"cls": int(target)} if is_class else {"target.npy": target}
                 tar.write({"__key__": str(index), "npy": inputs, **label})
@@ -490,7 +513,9 @@ def read_shards(shards: list[str]) -> Iterator[dict[str, Any]]:
             with open_shard(shard) as stream:
                 yield from wds.tariterators.group_by_keys(read_tar(stream, display_name(shard)))
         except Exception as error:
-            reason = str(error).partition("?")[0]  # It may quote a URL, with its token.
+            # The error may quote the URL, with its token.
+            is_invalid = isinstance(error, http.client.InvalidURL)
+            reason = "its URL is invalid." if is_invalid else str(error).partition("?")[0]
             raise RuntimeError(f"Cannot read shard {display_name(shard)}: {reason}") from None
 
 
@@ -521,6 +546,13 @@ def open_shard(shard: str) -> Any:
     if credentials:
         encoded = base64.b64encode(urllib.parse.unquote_to_bytes(credentials)).decode()
         request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    for delay in (1, 2, 4, 8):
+        try:
+            return urllib.request.urlopen(request, timeout=60)
+        except OSError as error:
+            if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429:
+                raise  # Waiting does not cure a missing file or a bad token.
+            time.sleep(delay)
     return urllib.request.urlopen(request, timeout=60)
 
 
@@ -547,19 +579,23 @@ class TrainState:
         optimizer: Optimizer,
         scheduler: LRScheduler,
         scaler: GradScaler,
-        settings: dict[str, Any],
         device: torch.device,
     ) -> None:
         self.model = model
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.scaler = scaler
-        self.settings = settings  # What must not change when the run is resumed.
         self.device = device
+        self.settings: dict[str, Any] = {}  # What must not change when the run is resumed.
         self.epoch = 0
         self.step = 0  # The number of steps that are done in this epoch.
         self.loss_sum = 0.0  # The sum of those steps' losses.
         self.best_score: float | None = None
+
+    def start_next_epoch(self) -> None:
+        self.epoch += 1
+        self.step = 0
+        self.loss_sum = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this, because it gathers their RNG states."""
@@ -586,55 +622,37 @@ class TrainState:
             set_rng_state(snapshot["rng_states"][dist.get_rank()], self.device)
 
 
-def get_rng_state(device: torch.device) -> dict[str, Any]:
-    algorithm, keys, *position = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (algorithm, np.asarray(keys).tolist(), *position),  # torch.load rejects arrays.
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
-
-
-def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(rng_state["python"])
-    np.random.set_state(rng_state["numpy"])
-    torch.set_rng_state(rng_state["torch"])
-    if device.type == "cuda" and rng_state["cuda"] is not None:
-        torch.cuda.set_rng_state(rng_state["cuda"], device)
-
-
 def save_snapshot(state: TrainState, out: Path) -> None:
     """Every rank must call this, although only rank 0 writes."""
     snapshot = state.state_dict()
     if dist.get_rank() == 0:
-        require_finite_weights(state.model, state.optimizer)
+        require_finite_weights(state.model)
+        require_finite_optimizer(state.optimizer)
         save_atomically(snapshot, out / "snapshot.pt")
     dist.barrier()  # No rank may exit before the file is complete.
 
 
 def resume_if_possible(
-    state: TrainState, ddp_model: nn.Module, example: Any, args: argparse.Namespace
+    state: TrainState, ddp_model: nn.Module, train_data: Any, args: argparse.Namespace
 ) -> None:
+    """Load the snapshot into `state` if there is one, after checking that it is this run's."""
+    rng_state = get_rng_state(state.device)
+    samples, same_samples = probe_samples(train_data, args)
+    set_rng_state(rng_state, state.device)
+    state.settings |= describe_data(train_data, args)
+    state.settings |= describe_optimizer(state.optimizer, state.scheduler, args)
+    state.settings |= fingerprint(samples, same_samples)
+
     path = args.out / "snapshot.pt"
     snapshot = load_newest_snapshot(path)
-    if snapshot is None:
-        if dist.get_rank() == 0:  # This is a new run, so any results here are another run's.
-            keep_earlier_file(args.out / "best.pt")
-            keep_earlier_file(args.out / "metrics.jsonl")
-        return
-    require_same_settings(snapshot["settings"], state.settings, path)
-
-    # DDP regroups the gradients after a process's first backward pass, which changes how a sum over
-    # three or more ranks is rounded. One throwaway pass makes the next step match the original run.
-    if dist.get_world_size() > 2:
-        inputs, targets = default_collate([example] * args.batch_size)
-        with autocast(args.precision, state.device):
-            loss = compute_loss(ddp_model(inputs.to(state.device)), targets.to(state.device))
-        loss.backward()
-
-    state.load_state_dict(snapshot)
-    log(f"Resuming from {path} at epoch {state.epoch}, step {state.step}")
+    if snapshot is not None:
+        require_same_settings(snapshot["settings"], state.settings, path)
+        warm_up_ddp(ddp_model, samples[0], args, state.device)
+        state.load_state_dict(snapshot)
+        log(f"Resuming from {path} at epoch {state.epoch}, step {state.step}")
+    elif dist.get_rank() == 0:  # This is a new run, so any results here are another run's.
+        rename_existing(args.out / "best.pt")
+        rename_existing(args.out / "metrics.jsonl")
 
 
 def load_newest_snapshot(path: Path) -> dict[str, Any] | None:
@@ -655,7 +673,10 @@ def read_snapshot(path: Path) -> dict[str, Any]:
         damaged = True
     if damaged:
         raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
-    snapshot = torch.load(path, map_location="cpu", weights_only=True)
+    # A schedule that is computed with NumPy leaves NumPy's floats in the optimizer's state.
+    numpy_float: list[Any] = [np.float64().__reduce__()[0], np.dtype, type(np.dtype(float))]
+    with torch.serialization.safe_globals(numpy_float):
+        snapshot = torch.load(path, map_location="cpu", weights_only=True)
     if snapshot.get("format") != SNAPSHOT_FORMAT:
         raise SystemExit(
             f"{path} is not in format {SNAPSHOT_FORMAT}. If an earlier version of this template "
@@ -664,79 +685,37 @@ def read_snapshot(path: Path) -> dict[str, Any]:
     return snapshot
 
 
-def report_already_finished(state: TrainState, out: Path) -> None:
-    log(
-        f"This run has already finished {state.epoch} epochs, so nothing was trained. "
-        "Raise --epochs to continue it, or change --out to start a new run."
-    )
-    if dist.get_rank() == 0 and not (out / "model.pt").exists():
-        save_model(state.model, out / "model.pt")
-
-
-# ----- Checking that a snapshot fits this run -----------------------------------------------------
-
-
-def describe_data(shards: list[str], args: argparse.Namespace) -> dict[str, Any]:
-    def load_some_samples() -> list[Any]:
-        samples = []
-        for index in sorted({0, len(shards) // 2, len(shards) - 1}):
-            for sample in itertools.islice(read_shards([shards[index]]), 6):
-                samples.append(load_sample(sample, training=True))
-        return samples
-
-    file_names = " ".join(Path(display_name(shard)).name for shard in shards)
+def get_rng_state(device: torch.device) -> dict[str, Any]:
+    algorithm, keys, *position = np.random.get_state()
     return {
-        "data source": "shards",
-        "number of shards": len(shards),
-        "checksum of the shards' names": zlib.crc32(file_names.encode()),
-        "number of ranks": dist.get_world_size(),
-        "total number of workers": sum(gather_from_ranks(args.workers)),
-        "batch size": args.batch_size,
-        "seed": args.seed,
-        **fingerprint(load_some_samples),
+        "python": random.getstate(),
+        "numpy": (algorithm, np.asarray(keys).tolist(), *position),  # torch.load rejects arrays.
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }
 
 
-def fingerprint(load_samples: Callable[[], list[Any]]) -> dict[str, list[float]]:
-    """Summarize a few samples, so that other data of the same size can be recognized."""
-
-    def summarize() -> dict[str, list[float]]:
-        seed_everything(0)
-        samples = load_samples()
-        return {
-            "inputs": [float(np.abs(np.asarray(inputs)).mean()) for inputs, _ in samples],
-            "targets": [float(np.abs(np.asarray(targets)).mean()) for _, targets in samples],
-        }
-
-    # Augmentation with an RNG of its own differs on every call, so it cannot be compared.
-    first, second = summarize(), summarize()
-    return {name: values for name, values in first.items() if values == second[name]}
+def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(rng_state["python"])
+    np.random.set_state(rng_state["numpy"])
+    torch.set_rng_state(rng_state["torch"])
+    if device.type == "cuda" and rng_state["cuda"] is not None:
+        torch.cuda.set_rng_state(rng_state["cuda"], device)
 
 
-def describe_optimizer(
-    optimizer: Optimizer, scheduler: LRScheduler, args: argparse.Namespace
-) -> dict[str, Any]:
-    """Loading a snapshot would silently undo an edit to any of these hyperparameters."""
-    hyperparameters = optimizer.defaults | scheduler.state_dict()
-    return {
-        "precision": args.precision,
-        "optimizer": type(optimizer).__name__,
-        "scheduler": type(scheduler).__name__,
-        **{name: value for name, value in hyperparameters.items() if type(value) in (int, float)},
-    }
+def warm_up_ddp(
+    ddp_model: nn.Module, sample: Any, args: argparse.Namespace, device: torch.device
+) -> None:
+    """Run a throwaway backward pass, so that the next step is rounded as in the original run.
 
-
-def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: Path) -> None:
-    for name, value in current.items():
-        saved_value = saved.get(name, value)
-        if isinstance(value, list):  # A fingerprint may be rounded differently on another machine.
-            if len(saved_value) != len(value) or not np.allclose(saved_value, value, rtol=1e-3):
-                raise SystemExit(f"{path} is for other {name}. Restore the data, or change --out.")
-        elif saved_value != value:
-            raise SystemExit(
-                f"{path} is for a run whose {name} is {saved_value}, not {value}. "
-                "Match it, or change --out."
-            )
+    DDP regroups the gradients after its first backward pass, which changes the order of the sums.
+    """
+    if dist.get_world_size() > 2:  # With two ranks, the order makes no difference.
+        inputs, targets = default_collate([sample] * args.batch_size)
+        ddp_model.train()
+        with autocast(args.precision, device):
+            loss = compute_loss(ddp_model(inputs.to(device)), targets.to(device))
+        loss.backward()
 
 
 # ----- Stopping on a signal -----------------------------------------------------------------------
@@ -787,7 +766,7 @@ def shield_worker(_worker_id: int) -> None:
 
 
 class MetricsLogger:
-    """Sums the loss on the device, and reports the steps since the last flush."""
+    """Sums the loss on the device, and reports the steps since its last report."""
 
     def __init__(self, state: TrainState, path: Path) -> None:
         self.state = state
@@ -817,7 +796,7 @@ class MetricsLogger:
         self.samples += samples
         self.loss_sum += loss.detach()  # Reading it here would wait for the GPU at every step.
 
-    def flush(self) -> None:
+    def reduce_and_log(self) -> None:
         """Every rank must call this. It stops the job if the loss is not finite."""
         if self.steps == 0:
             return
@@ -840,7 +819,8 @@ class MetricsLogger:
         )
         self.reset()
 
-    def log_epoch(self, metric: float | None) -> None:
+    def log_epoch(self, total: float, count: float) -> None:
+        metric = total / count if count else None
         loss = self.state.loss_sum / self.state.step
         summary = f"Epoch {self.state.epoch} | Steps: {self.state.step} | Loss: {loss:.4f}"
         log(summary if metric is None else f"{summary} | {METRIC_NAME}: {metric:.4f}")
@@ -855,14 +835,13 @@ class MetricsLogger:
         """A resumed run repeats the steps since its snapshot, and must not log them twice."""
         with self.path.open("rb+") as file:
             size = 0
-            for line in file:
-                if not line.endswith(b"\n"):  # A crash cut this line short.
-                    break
-                values = json.loads(line)
-                position = (values["epoch"], values.get("step", math.inf))
-                if position > (self.state.epoch, self.state.step):
-                    break
-                size += len(line)
+            with suppress(ValueError):  # A crash may have cut the last line short.
+                for line in file:
+                    values = json.loads(line)
+                    step = values.get("step", math.inf)  # An epoch's summary follows its steps.
+                    if (values["epoch"], step) > (self.state.epoch, self.state.step):
+                        break
+                    size += len(line)
             file.truncate(size)
 
 
@@ -888,35 +867,23 @@ def format_metric(total: float, count: float) -> str:
 # ----- Devices and ranks --------------------------------------------------------------------------
 
 
-TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also while one downloads.
+def init_restartable_process_group(backend: str, device: torch.device) -> None:
+    """This is dist.init_process_group(backend), with a workaround for torchrun's --max-restarts.
 
-
-def init_distributed(device: torch.device) -> None:
-    # CPU tensors go through gloo, so the ranks can agree to stop without waiting for their GPUs.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    gpu = device if device.type == "cuda" else None
-    if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
-        with require_same_device_type(device):
-            init_restartable_process_group(backend, gpu)
-    else:  # Plain python runs a job of one rank.
-        store = dist.HashStore()
-        dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=gpu)
-    log_placement(device)
-
-
-def init_restartable_process_group(backend: str, gpu: torch.device | None) -> None:
-    """Call init_process_group, hiding the keys that dead ranks left in torchrun's store."""
+    torchrun keeps its store across restarts, so new ranks could read the addresses of dead ones.
+    """
     store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
     attempt = store.add("attempts", 0)  # Adding 0 reads the counter.
     store.delete_key("exception_dump")  # NCCL sets this key on a failure, and aborts if it sees it.
-    dist.init_process_group(
-        backend,
-        store=dist.PrefixStore(f"attempt {attempt}", store),
-        rank=rank,
-        world_size=world_size,
-        timeout=TIMEOUT,
-        device_id=gpu,
-    )
+    with require_same_device_type(device):
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore(f"attempt {attempt}", store),
+            rank=rank,
+            world_size=world_size,
+            timeout=TIMEOUT,
+            device_id=device if device.type == "cuda" else None,
+        )
     store.add("attempts", 1)  # All ranks have connected, so they have all read the old value.
 
 
@@ -993,11 +960,6 @@ def gather_from_ranks(value: Any) -> list[Any]:
     return values
 
 
-def indices_for_this_rank(test_set: Any) -> range:
-    """Split a test set between the ranks. DistributedSampler would pad it with repeated samples."""
-    return range(dist.get_rank(), len(test_set), dist.get_world_size())
-
-
 def log_placement(device: torch.device) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     rank = f"Rank {dist.get_rank()} of {dist.get_world_size()}"
@@ -1008,9 +970,19 @@ def log_placement(device: torch.device) -> None:
 # ----- Saving files safely ------------------------------------------------------------------------
 
 
+def save_if_best(state: TrainState, total: float, count: float, path: Path) -> None:
+    if count == 0:
+        return
+    score = total / count if HIGHER_IS_BETTER else -total / count
+    if state.best_score is None or score > state.best_score:
+        state.best_score = score
+        if dist.get_rank() == 0:
+            save_atomically(cpu_weights(state.model), path)
+
+
 def save_model(model: nn.Module, path: Path) -> None:
     weights = cpu_weights(model)
-    keep_earlier_file(path)
+    rename_existing(path)
     save_atomically(weights, path)
 
 
@@ -1023,7 +995,7 @@ def cpu_weights(model: nn.Module) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=False)
 
 
-def keep_earlier_file(path: Path) -> None:
+def rename_existing(path: Path) -> None:
     """Rename an existing model.pt to model.1.pt, or to the next free number."""
     if path.exists():
         names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
@@ -1042,24 +1014,6 @@ def save_atomically(contents: Any, path: Path) -> None:
     partial_path.replace(path)
 
 
-def require_finite(value: float, name: str) -> float:
-    if not math.isfinite(value):
-        raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
-    return value
-
-
-def require_finite_weights(model: nn.Module, optimizer: Optimizer | None = None) -> None:
-    """The last update can spoil the weights although every loss so far was finite."""
-    tensors: list[Tensor] = list(model.parameters())
-    for buffer in model.buffers():
-        if buffer.is_floating_point():
-            tensors.append(buffer.clamp(min=0))  # An attention mask may rightly hold -inf.
-    for parameter_state in optimizer.state.values() if optimizer else []:
-        tensors += [value for value in parameter_state.values() if isinstance(value, Tensor)]
-    if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
-        raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
-
-
 @contextmanager
 def lock_folder(out: Path) -> Iterator[None]:
     """Create the output folder, and keep other jobs out of it for as long as this one lives."""
@@ -1070,6 +1024,107 @@ def lock_folder(out: Path) -> Iterator[None]:
         raise SystemExit(f"Another job is writing to {out}. Change --out.") from None
     with lock:
         yield
+
+
+# ----- Refusing a snapshot from another run -------------------------------------------------------
+
+
+def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: Path) -> None:
+    for name, value in current.items():
+        saved_value = saved.get(name, value)
+        if isinstance(value, list):  # A fingerprint may be rounded differently on another machine.
+            if len(saved_value) != len(value) or not np.allclose(saved_value, value, rtol=1e-3):
+                raise SystemExit(f"{path} is for other {name}. Restore the data, or change --out.")
+        elif saved_value != value:
+            raise SystemExit(
+                f"{path} is for a run whose {name} is {saved_value}, not {value}. "
+                "Match it, or change --out."
+            )
+
+
+def describe_data(shards: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    file_names = " ".join(Path(display_name(shard)).name for shard in shards)
+    settings = {
+        "data source": "shards",
+        "number of shards": len(shards),
+        "checksum of the shards' names": zlib.crc32(file_names.encode()),
+        "number of ranks": dist.get_world_size(),
+        "--batch-size": args.batch_size,
+        "--workers": args.workers,
+        "--seed": args.seed,
+    }
+    if all(map(os.path.isfile, shards)):
+        settings["total size of the shards"] = sum(map(os.path.getsize, shards))
+    return settings
+
+
+def describe_optimizer(
+    optimizer: Optimizer, scheduler: LRScheduler, args: argparse.Namespace
+) -> dict[str, Any]:
+    """Loading a snapshot would silently undo an edit to any of these hyperparameters."""
+    settings = {
+        "--lr": args.lr,
+        "--precision": args.precision,
+        "optimizer": type(optimizer).__name__,
+        "scheduler": type(scheduler).__name__,
+    }
+    for name in optimizer.defaults:
+        settings[name] = ", ".join(str(group[name]) for group in optimizer.param_groups)
+    for name, value in scheduler.state_dict().items():
+        if not name.startswith("_") and not callable(value):
+            settings[name] = str(value)
+    return settings
+
+
+def probe_samples(shards: list[str], args: argparse.Namespace) -> list[list[Any]]:
+    """Decode the first samples of three shards twice, with the same seed."""
+    samples: list[dict[str, Any]] = []
+    for start in sorted({0, len(shards) // 2, len(shards) - 1}):
+        samples += itertools.islice(read_shards(shards[start:]), 6)
+    if not samples:
+        raise SystemExit("The shards hold no samples. Each needs files such as 1.jpg and 1.cls.")
+    passes = []
+    for _ in range(2):
+        seed_everything(0)
+        passes.append([load_sample(sample, training=True) for sample in samples])
+    return passes
+
+
+def fingerprint(samples: list[Any], same_samples: list[Any]) -> dict[str, list[float]]:
+    """Summarize a few samples, so that other data of the same size can be recognized."""
+    summaries = {}
+    for column, name in enumerate(["inputs", "targets"]):
+        means = [torch.as_tensor(sample[column]).double().abs().mean() for sample in samples]
+        again = [torch.as_tensor(sample[column]).double().abs().mean() for sample in same_samples]
+        if means == again:  # They differ if the augmentation has an RNG of its own.
+            summaries[name] = [mean.item() for mean in means]
+    return summaries
+
+
+# ----- Refusing NaN and inf -----------------------------------------------------------------------
+
+
+def require_finite(value: float, name: str) -> float:
+    if not math.isfinite(value):
+        raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
+    return value
+
+
+def require_finite_weights(model: nn.Module) -> None:
+    """The last update can spoil the weights although every loss so far was finite."""
+    # An attention mask may rightly hold -inf, so the buffers' negative values are not checked.
+    buffers = [buffer.clamp(min=0) for buffer in model.buffers() if buffer.is_floating_point()]
+    require_finite_tensors([*model.parameters(), *buffers])
+
+
+def require_finite_tensors(tensors: list[Tensor]) -> None:
+    if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
+        raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
+
+
+def require_finite_optimizer(optimizer: Optimizer) -> None:
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    require_finite_tensors([value for value in values if isinstance(value, Tensor)])
 
 
 # ----- Small helpers ------------------------------------------------------------------------------
@@ -1086,13 +1141,17 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype=dtype, enabled=precision != "fp32")
 
 
-def default_workers(device: torch.device) -> int:
-    """Give the loader this process's share of the cores, unless the model needs them itself."""
-    if device.type == "cpu":
-        return 0
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun sets this.
-    return min(max(cores // processes - 1, 1), 16)  # One core is left to drive the GPU.
+def configure_workers(args: argparse.Namespace, device: torch.device) -> None:
+    """Choose a default for --workers, which is 0 on a CPU because the model needs the cores."""
+    if args.workers is None and device.type == "cpu":
+        args.workers = 0
+    elif args.workers is None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks share the cores.
+        args.workers = min(max(cores - 1, 1), 16)  # One core is left to drive the GPU.
+    # Python 3.14 uses a fork server, which cannot pass lambdas to workers, and dies on SIGTERM.
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def find_frozen_layers(model: nn.Module) -> nn.Module:
