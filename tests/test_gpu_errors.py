@@ -1,11 +1,13 @@
 """What a real GPU rejects. These tests also run under the CUDA stand-in, to keep it realistic."""
 
+import os
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ddp_tutorial import launch, process_group
 
@@ -76,7 +78,22 @@ def test_reading_a_value_synchronizes_and_queueing_work_does_not():
     assert count_syncs(lambda: (values * 2).sum() + pinned.to("cuda", non_blocking=True)) == 0
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.gpu(n)) for n in (1, 2)])
+@pytest.mark.gpu(1)
+def test_memory_is_pinned_only_on_request():
+    values = torch.ones(4)
+    assert values.pin_memory().is_pinned() and not values.is_pinned()
+    for pin_memory in (True, False):
+        (batch,) = DataLoader(values, batch_size=4, pin_memory=pin_memory)
+        assert batch.is_pinned() == pin_memory
+        assert not batch.cuda().is_pinned()
+
+
+one_and_two = pytest.mark.parametrize(
+    "ranks", [pytest.param(n, marks=pytest.mark.gpu(n)) for n in (1, 2)]
+)
+
+
+@one_and_two
 def test_nccl_rejects_a_cpu_tensor(ranks):
     def reduce_both():
         with process_group(device="cuda"):
@@ -86,6 +103,24 @@ def test_nccl_rejects_a_cpu_tensor(ranks):
             return total.item()
 
     assert launch(reduce_both, nprocs=ranks, timeout=120) == [ranks] * ranks
+
+
+@one_and_two
+def test_a_group_with_both_backends_sends_cpu_data_without_synchronizing(ranks):
+    def communicate(backend):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group(backend, device_id=device)
+        totals = [gpu(1)] if backend == "nccl" else [gpu(1), torch.ones(1)]
+        tensor_syncs = count_syncs(lambda: [dist.all_reduce(total) for total in totals])
+        object_syncs = count_syncs(lambda: dist.all_gather_object([None] * ranks, "value"))
+        assert [total.item() for total in totals] == [ranks] * len(totals)
+        assert dist.get_backend() == backend
+        dist.destroy_process_group()
+        return tensor_syncs > 0, object_syncs > 0
+
+    for backend, expected in {"cpu:gloo,cuda:nccl": (False, False), "nccl": (False, True)}.items():
+        assert launch(communicate, backend, nprocs=ranks, timeout=120) == [expected] * ranks
 
 
 @pytest.mark.gpu(2)

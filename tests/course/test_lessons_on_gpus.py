@@ -11,10 +11,11 @@ import nbformat
 import pytest
 
 from ddp_tutorial.course.lessons import find_lesson
+from ddp_tutorial.course.outlines import inherited_definitions, read_outline
 from ddp_tutorial.course.run import execute
 from ddp_tutorial.course.source import globals_used
 from ddp_tutorial.course.templates import read_part
-from support import ROOT, linux
+from support import ROOT, SCRIPTS, linux
 
 LESSONS = ("02", "03", "04", "05", "06", "11", "13")
 NVIDIA_SMI = """#!/bin/sh
@@ -35,7 +36,12 @@ EXPECTED_OUTPUT = {
 
 
 def names_defined(cell):
-    symbols = symtable.symtable(cell.source, "cell", "exec").get_symbols()
+    sources = [cell.source]
+    outline = read_outline(cell.source)
+    if outline and outline.based_on:
+        base_text = (SCRIPTS / "templates" / outline.based_on).read_text()
+        sources += inherited_definitions(outline, base_text).values()
+    symbols = symtable.symtable("\n".join(sources), "cell", "exec").get_symbols()
     return {symbol.get_name() for symbol in symbols if symbol.is_local()}
 
 
@@ -48,11 +54,12 @@ def is_tagged_gpu(cell):
 
 
 def gpu_cells(notebook):
-    """Select the tagged cells, a template's parts, and the earlier cells that they depend on."""
+    """Select the tagged cells, a template's outline and parts, and the cells that they need."""
     chosen, needed = [], set()
     for cell in reversed([cell for cell in notebook.cells if cell.cell_type == "code"]):
         defined = names_defined(cell)
-        if is_tagged_gpu(cell) or read_part(cell.source) or defined & needed:
+        builds_template = read_part(cell.source) or read_outline(cell.source)
+        if is_tagged_gpu(cell) or builds_template or defined & needed:
             chosen.insert(0, cell)
             needed = (needed - defined) | names_needed(cell)
     return chosen

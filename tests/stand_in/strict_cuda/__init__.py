@@ -19,6 +19,7 @@ from ddp_tutorial.checking.patching import intercept
 from strict_cuda.collectives import simulate_nccl
 from strict_cuda.devices import USED, keep_devices_in_files
 from strict_cuda.operations import enforce_devices
+from strict_cuda.pinning import track_pinned_memory
 from strict_cuda.sharding import track_sharded_weights
 
 
@@ -35,6 +36,7 @@ def install(count):
     mock_cuda_api(gpus)
     patch_modules_for_cpu(gpus)
     count_memory()
+    track_pinned_memory()
     track_sharded_weights(gpus)
     compute_in_low_precision()
     simulate_nccl(gpus, enforce_devices(gpus))

@@ -18,25 +18,43 @@ TENSOR_COLLECTIVES = (
     *("scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
     *("send", "recv", "isend", "irecv"),
 )
-OBJECT_COLLECTIVES = ("barrier", "all_gather_object", "broadcast_object_list", "gather_object")
+OBJECT_COLLECTIVES = ("all_gather_object", "broadcast_object_list", "gather_object")
 
 
 def simulate_nccl(gpus, mode):
-    nccl_groups = set()  # Store names, because references to groups would keep their threads alive.
+    # The backend that each group asked for, such as "nccl" or "cpu:gloo,cuda:nccl". The keys are
+    # the groups' names, because references to groups would keep their threads alive.
+    backends = {}
+    bound_gpu = None
+
+    def backend_of(group=None):
+        if not dist.is_initialized():
+            return ""
+        return backends.get(getattr(group or dist.group.WORLD, "group_name", None), "")
 
     def is_nccl(group=None):
-        return dist.is_initialized() and (group or dist.group.WORLD).group_name in nccl_groups
+        return "nccl" in backend_of(group)
+
+    def is_only_nccl(group=None):
+        return is_nccl(group) and "gloo" not in backend_of(group)
 
     def require_own_gpu(tensors, group=None):
         # Skip autograd hooks: their tensors come from C++ and carry no device tag.
         if is_nccl(group) and torch._C._current_graph_task_id() == -1:
             for gpu_index in map(gpu_of, tensors):
-                if gpu_index is None:
+                if gpu_index is None and is_only_nccl(group):
                     raise RuntimeError("No backend type associated with device type cpu")
-                if gpu_index != gpus.current:
+                if gpu_index not in (None, gpus.current):
                     raise RuntimeError(
                         f"NCCL on cuda:{gpus.current} was given {device_name(gpu_index)}"
                     )
+
+    def waits_for_gpu(name, arguments):
+        """If a group also has gloo, torch prefers it, except for a barrier that knows its GPU."""
+        group = arguments.get("group")
+        if name == "barrier" and (bound_gpu is not None or arguments.get("device_ids")):
+            return is_nccl(group)
+        return is_only_nccl(group)
 
     def reject_shared_gpu():
         host = os.environ.get("NCCL_HOSTID", socket.gethostname())
@@ -49,34 +67,36 @@ def simulate_nccl(gpus, mode):
 
     @intercept(dist, "init_process_group")
     def join(original, backend=None, *args, device_id=None, **kwargs):
-        nccl_groups.clear()
+        nonlocal bound_gpu
+        backends.clear()
+        bound_gpu = gpus.index_of(device_id)
         original("gloo", *args, **kwargs)
-        if backend == "nccl":
+        if "nccl" in (backend or ""):
             gpus.on_select(gpus.current)
             reject_shared_gpu()
-            nccl_groups.add(dist.group.WORLD.group_name)
+            backends[dist.group.WORLD.group_name] = backend
             hold_group_until_exit()
 
     @intercept(dist, "new_group")
     def new_group(original, *args, backend=None, **kwargs):
         group = original(*args, backend="gloo", **kwargs)
-        if backend == "nccl" or (backend is None and is_nccl()):
-            nccl_groups.add(getattr(group, "group_name", None))
+        if isinstance(group, dist.ProcessGroup):  # A rank outside the group gets an integer.
+            backends[group.group_name] = backend or backend_of()
         return group
 
     @intercept(dist, "get_backend")
     def get_backend(original, group=None):
-        return dist.Backend.NCCL if is_nccl(group) and is_user_call() else original(group)
+        return backend_of(group) if is_nccl(group) and is_user_call() else original(group)
 
-    for name in (*TENSOR_COLLECTIVES, *OBJECT_COLLECTIVES):
+    for name in (*TENSOR_COLLECTIVES, *OBJECT_COLLECTIVES, "barrier"):
 
         @intercept(dist, name, distributed_c10d)
         def collective(original, *args, name=name, **kwargs):
             if is_user_call():
-                group = inspect.signature(original).bind(*args, **kwargs).arguments.get("group")
+                arguments = inspect.signature(original).bind(*args, **kwargs).arguments
                 if name in TENSOR_COLLECTIVES:
-                    require_own_gpu(tensors_in([args, kwargs]), group)
-                elif is_nccl(group):
+                    require_own_gpu(tensors_in([args, kwargs]), arguments.get("group"))
+                elif waits_for_gpu(name, arguments):
                     mode.report_sync(name)
             return original(*args, **kwargs)
 

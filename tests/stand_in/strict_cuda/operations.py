@@ -57,6 +57,10 @@ class StrictDevices(TorchFunctionMode):
         if func in DEVICE_QUERIES and source is not None and from_user:
             return DEVICE_QUERIES[func](source)
         target = self.target_of(name, args, kwargs, source) if from_user else source
+        if name == "pin_memory" and source is None:
+            pinned = args[0].clone()
+            storage_of(pinned).pinned = True
+            return pinned
         if source is None and target is None:
             return func(*args, **kwargs)
 
