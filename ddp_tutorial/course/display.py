@@ -1,10 +1,11 @@
 """Display source code, diffs and expected errors in a notebook cell."""
 
+import ast
 import difflib
 import html
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from ddp_tutorial.course.export import script_parts
 from ddp_tutorial.course.kernel_templates import template_path
 from ddp_tutorial.course.lessons import find_lesson
 from ddp_tutorial.course.source import split_imports
+from ddp_tutorial.errors import UsageError
 from ddp_tutorial.launching.reports import RankError
 
 # Translucent backgrounds with no text colour are readable in both light and dark themes.
@@ -35,13 +37,22 @@ def show_source(*objects: Any) -> None:
     show_code("\n\n".join(inspect.getsource(inspect.unwrap(obj)) for obj in objects), "python")
 
 
-def show_diff(old: str, new: str) -> str:
+def show_diff(old: str, new: str, *, functions: Sequence[str] = ()) -> str:
     """Display and return the diff of two scripts, ignoring their docstrings and imports.
 
-    Each argument is a file path, a template name, or a lesson number for that lesson's script.
+    Each script is a file path, a template name, or a lesson number for that lesson's script.
+    `functions` limits the diff to the top-level functions and classes with those names.
     """
     old_name, old_lines = script_body(old)
     new_name, new_lines = script_body(new)
+    if functions:
+        old_code = top_level_definitions(old_lines)
+        new_code = top_level_definitions(new_lines)
+        for name in functions:
+            if name not in old_code and name not in new_code:
+                raise UsageError(f"Neither {old_name} nor {new_name} defines `{name}`.")
+        old_lines = [line for name in functions for line in old_code.get(name, [])]
+        new_lines = [line for name in functions for line in new_code.get(name, [])]
     lines = list(difflib.unified_diff(old_lines, new_lines, old_name, new_name, n=2, lineterm=""))
     rows = [
         f'<div style="{DIFF_STYLES.get(line[0], "")}">{html.escape(line)}</div>' for line in lines
@@ -65,6 +76,16 @@ def script_body(which: str) -> tuple[str, list[str]]:
     path = Path(which) if Path(which).is_file() else template_path(which)
     body = split_imports(path.read_text(encoding="utf-8"))[1]
     return path.name, re.sub(r'\A""".*?"""\s*', "", body, flags=re.DOTALL).splitlines()
+
+
+def top_level_definitions(lines: list[str]) -> dict[str, list[str]]:
+    """The lines of each function and class, with its decorators and a blank line after it."""
+    definitions = {}
+    for node in ast.parse("\n".join(lines)).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            definitions[node.name] = [*lines[first - 1 : node.end_lineno], ""]
+    return definitions
 
 
 @contextmanager
