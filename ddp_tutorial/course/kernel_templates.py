@@ -10,11 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from IPython import get_ipython
+from IPython.core.inputtransformer2 import TransformerManager
 
 from ddp_tutorial.course.export import write_script
 from ddp_tutorial.course.lessons import own_course, packaged_course
-from ddp_tutorial.course.outlines import Outline, inherited_definitions, read_outline
-from ddp_tutorial.course.templates import Part, join_parts, read_part, saved_parts
+from ddp_tutorial.course.outlines import Outline, inherited_definitions, outline_call
+from ddp_tutorial.course.templates import (
+    WRAPPING_MAGICS,
+    Part,
+    join_parts,
+    last_outline,
+    latest_parts,
+    read_part,
+    saved_parts,
+)
 from ddp_tutorial.errors import UsageError
 
 LAST_RUN_AT: dict[Part, float] = {}
@@ -44,9 +53,8 @@ def outline_template(
         return
     kernel = current_kernel()
     defined_by_parts: set[str] = set()
-    for part in map(read_part, kernel.history_manager.input_hist_raw):
-        if part and part.template == name:
-            defined_by_parts |= definitions_in(part.code)
+    for part in latest_parts(name, kernel.history_manager.input_hist_raw).values():
+        defined_by_parts |= definitions_in(part.code)
     outline = Outline(name, sections, based_on, removed)
     path = template_path(based_on)
     base_text = read_template(based_on)
@@ -75,10 +83,9 @@ def export_template(name: str, folder: str | Path) -> str:
     uses a name that no part defines, or if another cell has redefined one of its functions.
     """
     history = current_kernel().history_manager.input_hist_raw
-    parts = [part for part in map(read_part, history) if part and part.template == name]
     text = join_parts(name, history, "has not been run", read_template)
     check_not_redefined(name, history)
-    check_edits_were_run({part.number: part for part in parts})
+    check_edits_were_run(latest_parts(name, history))
     path = Path(folder, name)
     write_script(path, text)
     print(f"Wrote {path.as_posix()}: {len(text.splitlines())} lines, from the cells as last run.")
@@ -87,30 +94,45 @@ def export_template(name: str, folder: str | Path) -> str:
 
 
 def check_not_redefined(name: str, history: list[str]) -> None:
-    """Reject a function redefined outside the template's cells: the file would lack that change."""
-    in_template: set[str] = set()
-    redefined: set[str] = set()
+    """Reject a function whose last definition in the kernel is not the one that the file gets."""
+    parts = latest_parts(name, history)
+    exported_from = {}
+    for number in sorted(parts):
+        exported_from |= dict.fromkeys(definitions_in(parts[number].code), number)
+    outline = last_outline(name, history)
+    inherited = set(outline.definitions if outline else ()) - set(exported_from)
+
+    last_defined_in: dict[str, int | None] = {}  # A part's number, or None for any other cell.
     for cell in history:
+        if outline_call(cell):  # It has defined the inherited functions again.
+            for function in inherited:
+                last_defined_in.pop(function, None)
         part = read_part(cell)
-        defined = definitions_in(cell)
-        outline = read_outline(cell)
-        if part and part.template == name:
-            in_template |= defined
-            redefined -= defined
-        elif outline and outline.name == name:
-            in_template.update(outline.definitions)
-        else:
-            redefined |= defined & in_template
-    if redefined:
-        raise UsageError(
-            f"`{min(redefined)}` was last defined in a cell that is not part of {name}. Make "
-            f"your change in a cell that begins with `# {name}, part`, and run that cell."
-        )
+        source = part.number if part and part.template == name else None
+        last_defined_in |= dict.fromkeys(definitions_in(cell), source)
+
+    for function, source in sorted(last_defined_in.items()):
+        if function in inherited and source is None:
+            extra = len(parts) + 1
+            raise UsageError(
+                f"`{function}` was last defined in a cell that is not part of {name}. To export "
+                f"your version, add this first line to that cell, and run it again:\n"
+                f"# {name}, part {extra} of {extra}\n"
+                "To go back to the inherited version, run the cell that calls outline_template."
+            )
+        if function in exported_from and source != exported_from[function]:
+            where = f"part {source} of" if source else "a cell that is not part of"
+            raise UsageError(
+                f"`{function}` was last defined in {where} {name}. Make your change in the cell "
+                f"that begins with `# {name}, part {exported_from[function]} of`, and run it."
+            )
 
 
 def definitions_in(cell: str) -> set[str]:
+    """The functions and classes that a cell defines, even if it also has ! and % commands."""
     try:
-        statements = ast.parse(cell).body
+        code = TransformerManager().transform_cell(WRAPPING_MAGICS.sub("", cell))
+        statements = ast.parse(code).body
     except SyntaxError:
         return set()
     return {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}

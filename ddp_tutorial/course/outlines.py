@@ -24,25 +24,32 @@ class Outline(NamedTuple):
         return [name for names in self.sections.values() for name in names]
 
 
-def read_outline(cell: str) -> Outline | None:
-    """Read a cell's call to `outline_template`, if it has one, without running the cell."""
+def outline_call(cell: str) -> ast.Call | None:
+    """Find a cell's call to `outline_template`, without running the cell."""
     try:
         statements = ast.parse(cell).body
     except SyntaxError:
         return None
     for statement in statements:
         match statement:
-            case ast.Expr(ast.Call(ast.Name("outline_template"), args, keywords)):
-                try:
-                    values = [ast.literal_eval(arg) for arg in args]
-                    options = {str(word.arg): ast.literal_eval(word.value) for word in keywords}
-                    return Outline(*values, **options)
-                except (TypeError, ValueError):
-                    raise UsageError(
-                        "outline_template takes a file name, `sections`, `based_on` and `removed`. "
-                        "Write them out as literals, because export reads the cell as text."
-                    ) from None
+            case ast.Expr(ast.Call(ast.Name("outline_template")) as call):
+                return call
     return None
+
+
+def read_outline(cell: str) -> Outline | None:
+    call = outline_call(cell)
+    if not call:
+        return None
+    try:
+        values = [ast.literal_eval(arg) for arg in call.args]
+        options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return Outline(*values, **options)
+    except (TypeError, ValueError):
+        raise UsageError(
+            "outline_template takes a file name, `sections`, `based_on` and `removed`. "
+            "Write them out as literals, because export reads the cell as text."
+        ) from None
 
 
 def split_definitions(code: str, names: Sequence[str]) -> dict[str, str]:
@@ -67,7 +74,9 @@ def split_definitions(code: str, names: Sequence[str]) -> dict[str, str]:
 
 def inherited_definitions(outline: Outline, base_text: str) -> dict[str, str]:
     """The code of each definition in the earlier template that the outline keeps."""
-    _header, *sections = SECTION_TITLE.split(base_text.removesuffix(MAIN_GUARD))
+    # The guard must go even if a learner has edited it, or it would start training in the kernel.
+    without_guard = base_text.partition("\nif __name__ ==")[0]
+    _header, *sections = SECTION_TITLE.split(without_guard)
     blocks = {}
     for section in sections:
         blocks |= split_definitions(section, [*outline.definitions, *outline.removed])
@@ -76,23 +85,50 @@ def inherited_definitions(outline: Outline, base_text: str) -> dict[str, str]:
 
 def arrange(outline: Outline, codes: list[str], base_text: str) -> str:
     """Lay out the file. The first of `codes` is its header, and the others replace the base's."""
-    header = [codes[0]]
+    header, *parts = codes
     blocks = inherited_definitions(outline, base_text)
-    for code in codes[1:]:
+    extras = []
+    for code in parts:
         if definitions := split_definitions(code, outline.definitions):
             blocks |= definitions
-        else:
-            header.append(code)
+        elif code:
+            extras.append(code)
+    for name in outline.definitions:
+        if name not in blocks:
+            raise UsageError(
+                f"The outline of {outline.name} lists `{name}`, which nothing defines. "
+                f"Define it in a cell that begins with `# {outline.name}, part`."
+            )
     body = []
     for title, names in outline.sections.items():
         body.append(f"# ----- {title} ".ljust(100, "-"))
-        for name in names:
-            if name not in blocks:
-                raise UsageError(
-                    f"The outline of {outline.name} lists `{name}`, which nothing defines. "
-                    f"Define it in a cell that begins with `# {outline.name}, part`."
-                )
-            body.append(blocks[name])
+        body += [blocks[name] for name in names]
+    body[1:1] = extras  # Inside the first section, where a later template inherits them.
+    check_defined_once(outline.name, [header, *body])
     # isort wants one blank line between the imports and a comment.
-    gap = "\n\n" if len(header) == 1 else "\n\n\n"
-    return "\n\n\n".join(header) + gap + "\n\n\n".join([*body, MAIN_GUARD])
+    return header + "\n\n" + "\n\n\n".join([*body, MAIN_GUARD])
+
+
+def check_defined_once(template: str, blocks: list[str]) -> None:
+    """The file's order is not the cells' order, so the wrong one of two definitions could win."""
+    seen: set[str] = set()
+    for block in blocks:
+        names = top_level_names(block)
+        if twice := names & seen:
+            raise UsageError(
+                f"{template} would define `{min(twice)}` twice. Keep one definition. To change an "
+                "inherited constant, put it in a part together with the function that follows it."
+            )
+        seen |= names
+
+
+def top_level_names(code: str) -> set[str]:
+    """The names of the functions, classes and constants that the code defines."""
+    names = set()
+    for statement in ast.parse(code).body:
+        match statement:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                names.add(name)
+            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
+                names.add(name)
+    return names

@@ -13,7 +13,9 @@ from ddp_tutorial.course.outlines import MAIN_GUARD, Outline, arrange, read_outl
 from ddp_tutorial.course.source import globals_used
 from ddp_tutorial.errors import UsageError
 
-PART_LABEL = re.compile(r"\s*# (\w+\.py), part (\d+) of (\d+)[^\n]*\n?")
+PART_LABEL = re.compile(r"^[ \t]*# (\w+\.py), part (\d+) of (\d+).*\n?", re.MULTILINE)
+# These cell magics run the rest of the cell as usual, so its definitions take effect.
+WRAPPING_MAGICS = re.compile(r"\A(\s*%%(time|capture|prun)\b.*\n)+")
 
 
 class Part(NamedTuple):
@@ -24,10 +26,19 @@ class Part(NamedTuple):
 
 
 def read_part(cell: str) -> Part | None:
-    """The part that a cell holds, if its first line is like `# train_ddp.py, part 2 of 9`."""
-    if label := PART_LABEL.match(cell):
-        return Part(label[1], int(label[2]), int(label[3]), cell[label.end() :].strip())
-    return None
+    """The part that a cell holds, if it has a line like `# train_ddp.py, part 2 of 9`."""
+    label = PART_LABEL.search(cell)
+    if not label:
+        return None
+    above = WRAPPING_MAGICS.sub("", cell[: label.start()])
+    code = above + cell[label.end() :]
+    return Part(label[1], int(label[2]), int(label[3]), code.strip())
+
+
+def latest_parts(name: str, cells: Sequence[str]) -> dict[int, Part]:
+    """The template's parts by number. If a number occurs twice, the later cell wins."""
+    parts = filter(None, map(read_part, cells))
+    return {part.number: part for part in parts if part.template == name}
 
 
 def code_cells(lesson: Path) -> list[str]:
@@ -68,11 +79,10 @@ def join_parts(
 ) -> str:
     """Join the parts in the order of their outline or, without one, of their numbers.
 
-    If a number occurs twice, the later part wins. `if_missing` completes the error message
-    "Part 2 of NAME ...". `read_template` returns the template that the outline is based on.
+    `if_missing` completes the error message "Part 2 of NAME ...". `read_template` returns the
+    template that the outline is based on.
     """
-    parts = filter(None, map(read_part, cells))
-    latest = {part.number: part for part in parts if part.template == name}
+    latest = latest_parts(name, cells)
     total = max((max(part.number, part.total) for part in latest.values()), default=1)
     for number in range(1, total + 1):
         if number not in latest:
@@ -89,7 +99,7 @@ def join_parts(
     if missing := undefined_names(text):
         raise UsageError(
             f"{name} uses `{missing[0]}`, which none of its parts defines or imports. "
-            f"Move that into a cell that begins with `# {name}, part`."
+            f"Import it in part 1, or define it in a cell that begins with `# {name}, part`."
         )
     return text
 

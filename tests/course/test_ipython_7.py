@@ -10,8 +10,9 @@ from filelock import FileLock
 from nbformat.v4 import new_code_cell
 
 from ddp_tutorial.course.lessons import find_lesson
+from ddp_tutorial.course.outlines import read_outline
 from ddp_tutorial.course.run import execute, read_notebook
-from ddp_tutorial.course.templates import read_part
+from ddp_tutorial.course.templates import code_cells, read_part
 from support import SCRIPTS
 from support.kernel import Kernel
 
@@ -50,9 +51,10 @@ def use_ipython_7_in_new_kernels(packages, monkeypatch, tmp_path):
 
 def test_lesson_00_and_the_lab_tools_work(tmp_path):
     notebook = read_notebook(find_lesson("00"))
-    lesson_01 = read_notebook(find_lesson("01"))
-    template_cells = [cell for cell in lesson_01.cells if read_part(cell.source)]
-    notebook.cells += [new_code_cell(cell.source) for cell in template_cells]
+    notebook.cells.append(new_code_cell("from ddp_tutorial.lab import outline_template"))
+    for source in code_cells(find_lesson("01")):
+        if read_part(source) or read_outline(source):
+            notebook.cells.append(new_code_cell(source))
     notebook.cells.append(new_code_cell(LAB_TOOLS))
 
     assert execute(notebook, tmp_path) is None

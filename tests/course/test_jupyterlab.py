@@ -13,6 +13,8 @@ import pytest
 from nbformat.v4 import new_code_cell
 
 from ddp_tutorial.course.init import init_course
+from ddp_tutorial.course.outlines import read_outline
+from ddp_tutorial.course.templates import read_part
 from ddp_tutorial.launching.shell import Job
 from support import ONE_NODE, ROOT, eventually, require, words
 from support.browser import browser_page
@@ -163,8 +165,8 @@ def test_the_questionnaire_scores_both_rounds_and_reveals_no_answer_early(lab):
 def test_an_unsaved_edit_in_a_duplicate_is_exported_and_its_diff_has_colour(lab):
     page, copy = lab.page, "01_single_gpu-Copy1.ipynb"
     notebook = nbformat.read("notebooks/01_single_gpu.ipynb", as_version=4)
-    parts = [cell for cell in notebook.cells if cell.source.startswith("# train_single.py")]
-    imports = "from ddp_tutorial.lab import export_template, show_diff"
+    parts = [cell for cell in notebook.cells if read_part(cell.source) or read_outline(cell.source)]
+    imports = "from ddp_tutorial.lab import export_template, outline_template, show_diff"
     export = 'diff = show_diff("train_single.py", export_template("train_single.py", "mine"))'
     notebook.cells = [new_code_cell(imports), *parts, new_code_cell(export)]
     nbformat.write(notebook, f"notebooks/{copy}")

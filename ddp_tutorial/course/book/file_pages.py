@@ -50,7 +50,7 @@ def about_template(template: PurePosixPath, contents: Contents) -> str:
             lesson = contents.files[rel_path]
             if any(part.template == template.name for part in saved_parts(lesson)):
                 title = escape_markdown(lesson_title(lesson))
-                sentences.append(f"[{title}](<{page}.ipynb>) builds it, and explains every line.")
+                sentences.append(f"[{title}](<{page}.ipynb>) builds it.")
                 break
     sentences.append("[Templates](docs-templates.md) lists its flags, and says what to replace.")
     if template.name in BUILDS_ON:
