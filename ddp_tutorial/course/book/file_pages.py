@@ -12,7 +12,6 @@ BUILDS_ON = {
     "train_ddp.py": "train_single.py",
     "train_resumable.py": "train_ddp.py",
     "train_streaming.py": "train_resumable.py",
-    "train_lm.py": "train_resumable.py",
 }
 KINDS_OF_SCRIPT = {
     "scripts/templates": "Templates",
