@@ -169,7 +169,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
     sampler = ResumableBatchSampler(train_set, args.batch_size, args.seed)
     train_loader, test_loader = build_loaders(train_set, test_set, sampler, args, device)
-    check_ranks_agree(args, train_set)
+    check_ranks_agree(args, train_set, test_set)
     seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
 
     # Resume, if --out has a snapshot.
@@ -738,12 +738,13 @@ def rank_0_first() -> Iterator[None]:
         dist.barrier()
 
 
-def check_ranks_agree(args: argparse.Namespace, training_data: Any) -> None:
+def check_ranks_agree(args: argparse.Namespace, training_data: Any, test_data: Any) -> None:
     """Stop the job if the nodes differ in a way that would silently spoil it, or make it hang."""
     values = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
     del values["workers"]  # Its default depends on the node.
     values["precision"] = args.precision
     values["the size of the training data"] = len(training_data)
+    values["the size of the test data"] = len(test_data)
     all_values = gather_from_ranks(values)
     for rank, other_values in enumerate(all_values):
         for name, expected in all_values[0].items():

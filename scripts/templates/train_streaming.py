@@ -197,7 +197,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
     args.workers = min(gather_from_ranks(args.workers))  # It affects the order of the samples.
     test_loader = build_test_loader(test_shards, args, device)
-    check_ranks_agree(args, shards)
+    check_ranks_agree(args, shards, test_shards)
     seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
 
     # Resume, if --out has a snapshot.
@@ -525,6 +525,8 @@ def read_tar(stream: Any, name: str) -> Iterator[dict[str, Any]]:
         stream = gzip.GzipFile(fileobj=stream)  # Unlike tarfile, this verifies the checksum.
     with tarfile.open(fileobj=stream, mode="r|*") as tar:
         for member in tar:
+            if member.issym() or member.islnk():
+                raise tarfile.ReadError(f"{member.name} is a link. Use tar -h --hard-dereference.")
             is_hidden = os.path.basename(member.name).startswith(".")  # macOS adds such files.
             if member.isfile() and not is_hidden and (file := tar.extractfile(member)):
                 yield {"fname": member.name, "data": file.read(), "__url__": name}
@@ -558,7 +560,7 @@ def open_shard(shard: str) -> Any:
 
 def display_name(shard: str) -> str:
     """Name a shard in a message. Only a URL's file name is shown, as the rest may hold a token."""
-    if "://" not in shard and not shard.startswith("pipe:"):
+    if os.path.exists(shard) or not re.search(r"[:?@]", shard):
         return shard
     file_names = re.findall(r"[^/\s'\"]+\.(?:tar\.gz|tar|tgz)\b", shard.partition("?")[0])
     return file_names[-1] if file_names else "(with no .tar in its URL)"
@@ -938,12 +940,13 @@ def rank_0_first() -> Iterator[None]:
         dist.barrier()
 
 
-def check_ranks_agree(args: argparse.Namespace, training_data: Any) -> None:
+def check_ranks_agree(args: argparse.Namespace, training_data: Any, test_data: Any) -> None:
     """Stop the job if the nodes differ in a way that would silently spoil it, or make it hang."""
     values = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
     del values["workers"]  # Its default depends on the node.
     values["precision"] = args.precision
     values["the size of the training data"] = len(training_data)
+    values["the size of the test data"] = len(test_data)
     all_values = gather_from_ranks(values)
     for rank, other_values in enumerate(all_values):
         for name, expected in all_values[0].items():
