@@ -1,16 +1,21 @@
 """Copies of the templates, edited as a user would edit them, and ways to run them."""
 
+import os
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
-from ddp_tutorial import launch
+from ddp_tutorial import RankError, launch
 from ddp_tutorial.launching.shell import free_port
 from support import SCRIPTS, load, words
 
 TEMPLATES = SCRIPTS / "templates"
+SINGLE = "train_single.py"
+DDP = "train_ddp.py"
+RESUMABLE = "train_resumable.py"
+STREAMING = "train_streaming.py"
 GUARD = '\nif __name__ == "__main__":'
 
 # A model that is hard to resume: it has dropout, both kinds of BatchNorm, and a frozen layer.
@@ -76,9 +81,51 @@ def edited(name, model="", data="", after_step="", path=None):
     return path or name
 
 
+def first_samples(train_count, test_count):
+    """Source code that shortens the template's datasets."""
+    return f"""
+full_data = build_data
+def build_data():
+    train_set, test_set = full_data()
+    return TensorDataset(*train_set[:{train_count}]), TensorDataset(*test_set[:{test_count}])
+"""
+
+
+TINY_DATA = first_samples(256, 20)  # An epoch has 8 steps on one rank, and 4 on two.
+
+
+def replace_once(script, old, new):
+    source = Path(script).read_text()
+    assert source.count(old) == 1, f"{script} should contain {old!r} once."
+    Path(script).write_text(source.replace(old, new))
+
+
+def ranks_for(name, distributed_ranks=2):
+    return 1 if name == SINGLE else distributed_ranks
+
+
+def call_main(script, *args):
+    runpy.run_path(str(script))["main"](list(map(str, args)))
+
+
+def call_main_alone(script, *args):
+    """In a process that `launch` has started, run the script as plain python would."""
+    for name in list(os.environ):
+        if name.endswith(("RANK", "WORLD_SIZE")) or name.startswith(("MASTER_", "TORCHELASTIC_")):
+            del os.environ[name]
+    call_main(script, *args)
+
+
 def on_warm_ranks(script, *args, ranks=2):
     """Call the script's main() with `launch`, which avoids torchrun's seconds of start-up time."""
     launch(lambda: runpy.run_path(str(script))["main"](list(map(str, args))), nprocs=ranks)
+
+
+def error_on_warm_ranks(script, *args, ranks=2):
+    """Run the script, which must fail, and return its error message."""
+    with pytest.raises(RankError) as caught:
+        on_warm_ranks(script, *args, ranks=ranks)
+    return caught.value.summary
 
 
 def two_nodes(script, *args, ranks_each=1):
@@ -115,6 +162,11 @@ def assert_same_model(folder, reference_folder, atol=0):
     actual = load(f"{folder}/model.pt")
     expected = load(f"{reference_folder}/model.pt")
     torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+def files_in(folder):
+    """The contents of each file by its name, without hidden ones such as the lock."""
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
 
 
 def slow(*values):

@@ -17,6 +17,7 @@ from support.templates import (
     TINY_GPT,
     assert_same_model,
     edited,
+    error_on_warm_ranks,
     kill_rank_1_once,
     on_warm_ranks,
     slow,
@@ -44,13 +45,6 @@ def documents_in(contents, context=32):
     script = runpy.run_path(str(SCRIPT))
     args = script["parse_args"](["--text", "text.txt", "--context", str(context)])
     return script["build_data"](args)
-
-
-def error_from(*flags, script=SCRIPT):
-    """Run the script, which must fail, and return its error message."""
-    with pytest.raises(RankError) as caught:
-        on_warm_ranks(script, *flags)
-    return caught.value.summary
 
 
 @pytest.mark.parametrize("context", [1, 7, 1000])
@@ -87,13 +81,13 @@ def test_line_endings_and_stray_whitespace_do_not_change_the_documents(encode):
 def test_an_unusable_text_is_rejected(contents, message):
     if contents is not None:
         Path("bad.txt").write_bytes(contents)
-    assert message in error_from("--text", "bad.txt")
+    assert message in error_on_warm_ranks(SCRIPT, "--text", "bad.txt")
 
 
 def test_invalid_sizes_are_rejected(flags, capsys):
-    assert "16 cannot be shared by 3 heads" in error_from(*flags, "--heads", 3)
+    assert "16 cannot be shared by 3 heads" in error_on_warm_ranks(SCRIPT, *flags, "--heads", 3)
     for flag in ("--accumulate", "--batch-size", "--save-every"):
-        error_from(*flags, flag, 0)
+        error_on_warm_ranks(SCRIPT, *flags, flag, 0)
         assert f"{flag} must be 1 or more" in capsys.readouterr().out
 
 
@@ -141,7 +135,7 @@ def test_a_stopped_run_equals_an_uninterrupted_one(
     send_signal = "if (step, rank) == (22, 1): os.kill(os.getpid(), signal.SIGTERM)"
     script = edited("train_lm.py", GPT_WITH_DROPOUT, after_step=send_signal)
     for _ in range(stops):
-        assert "Stopped by a signal" in error_from(*flags, "--out", "out", script=script)
+        assert "Stopped by a signal" in error_on_warm_ranks(script, *flags, "--out", "out")
     on_warm_ranks(script, *flags, "--out", "out")
     assert "Resuming" in capsys.readouterr().out
     assert_same_model("out", "reference")
@@ -164,9 +158,9 @@ def test_a_snapshot_from_a_different_run_is_rejected_and_left_unchanged(flags):
     on_warm_ranks(SCRIPT, *flags)
     before = Path("runs/train_lm/snapshot.pt").read_bytes()
     for change in (("--steps", 9), ("--accumulate", 2), ("--width", 32)):
-        assert "Match it, or change --out" in error_from(*flags, *change)
+        assert "Match it, or change --out" in error_on_warm_ranks(SCRIPT, *flags, *change)
     Path("mon livre.txt").write_text("\n\n".join(paragraphs()).replace("sum", "mus"), "utf-8")
-    assert "Match it, or change --out" in error_from(*flags)
+    assert "Match it, or change --out" in error_on_warm_ranks(SCRIPT, *flags)
     assert Path("runs/train_lm/snapshot.pt").read_bytes() == before
 
 
@@ -185,7 +179,7 @@ def test_ranks_with_different_texts_or_flags_are_rejected(flags, change):
 def test_a_non_finite_gradient_ends_the_job_and_keeps_the_last_snapshot(flags):
     corrupt = "if step == 5: optimizer.param_groups[0]['params'][0].data.fill_(float('nan'))"
     script = edited("train_lm.py", after_step=corrupt)
-    assert "non-finite" in error_from(*flags, "--save-every", 2, script=script)
+    assert "non-finite" in error_on_warm_ranks(script, *flags, "--save-every", 2)
     assert load("runs/train_lm/snapshot.pt")["step"] == 4
 
 

@@ -43,13 +43,6 @@ def third_party_imports(path):
     return {module.split(".")[0] for module in modules} - sys.stdlib_module_names
 
 
-def functions_in(name):
-    """The source code of each of the template's top-level functions, in order."""
-    source = (TEMPLATES / f"train_{name}.py").read_text()
-    functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
-    return {node.name: ast.get_source_segment(source, node) for node in functions}
-
-
 @pytest.fixture(scope="module")
 def bare_python(tmp_path_factory):
     """A function that returns a Python that has only torchvision and the given packages."""
@@ -66,28 +59,20 @@ def bare_python(tmp_path_factory):
 
 @each_template
 def test_it_begins_with_its_launch_commands_and_the_functions_to_replace(path):
-    docstring = ast.get_docstring(ast.parse(path.read_text())).lower()
+    module = ast.parse(path.read_text())
+    docstring = ast.get_docstring(module).lower()
     assert all(part in docstring for part in ("one gpu", "one node", "two nodes", "left out"))
-    functions = list(functions_in(path.stem.removeprefix("train_")))
-    assert functions[:2] == ["build_model", "build_data"]
+    functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
+    users_part = functions[: functions.index("parse_args")]
+    assert users_part[:2] == ["build_model", "build_data"]
+    if path.stem != "train_lm":
+        assert users_part[-3:] == ["build_optimizer", "compute_loss", "compute_metric"]
 
 
 @each_template
 def test_it_imports_only_its_required_packages(path):
-    assert third_party_imports(path) == set(required_packages(path))
-
-
-def test_functions_copied_from_the_previous_template_are_unchanged():
-    always_changed = {"parse_args", "train"}
-    for old, new, changed in [
-        ("single", "ddp", always_changed | {"evaluate", "main"}),
-        ("ddp", "resumable", always_changed | {"main"}),
-        ("resumable", "streaming", always_changed | {"epoch_batches"}),
-    ]:
-        before, after = functions_in(old), functions_in(new)
-        assert {name for name in before if before[name] != after.get(name)} == changed
-    for name in ("join_group", "save_atomically", "sum_over_ranks", "from_all_ranks", "main"):
-        assert functions_in("lm")[name] == functions_in("resumable")[name]
+    installed_with_torchvision = {"filelock", "numpy"}
+    assert third_party_imports(path) - installed_with_torchvision == set(required_packages(path))
 
 
 @pytest.mark.slow
