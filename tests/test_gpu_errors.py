@@ -79,6 +79,7 @@ def test_reading_a_value_synchronizes_and_queueing_work_does_not():
 
 
 @pytest.mark.gpu(1)
+@pytest.mark.filterwarnings("ignore:.*no accelerator is found")  # Only the stand-in causes this.
 def test_memory_is_pinned_only_on_request():
     values = torch.ones(4)
     assert values.pin_memory().is_pinned() and not values.is_pinned()

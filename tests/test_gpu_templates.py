@@ -1,13 +1,17 @@
 """The templates on a GPU, alone and as two NCCL ranks that share it."""
 
 import re
+import runpy
 import signal
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
-from ddp_tutorial import RankError
+from ddp_tutorial import RankError, launch
 from ddp_tutorial.launching.shell import Job, run
 from support import ROOT, accuracy, load, torchrun, words
 from support.templates import (
@@ -59,9 +63,31 @@ def test_two_nccl_ranks_match_one():
 
 
 @pytest.mark.gpu(1)
-def test_more_ranks_than_gpus_fall_back_to_the_cpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert torchrun(2, TEMPLATES / "train_ddp.py", "--epochs", 1).count("cpu, gloo") == 2
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_a_compiled_model_learns_in_bf16(name):
+    output = run(words("python", TEMPLATES / name, "--compile", "--precision", "bf16"))
+    assert "cuda:0, nccl" in output and accuracy(output) >= 0.75
+
+
+@pytest.mark.warm
+@pytest.mark.gpu(1)
+@pytest.mark.parametrize("name", DISTRIBUTED)
+def test_more_ranks_than_gpus_is_an_error_that_names_the_fix(name):
+    gpus = torch.cuda.device_count()
+    message = f"{gpus + 1} ranks on .* {gpus} GPU.* Use --nproc-per-node={gpus}, or --device cpu"
+    with pytest.raises(RankError, match=message):
+        on_warm_ranks(TEMPLATES / name, "--out", "out", ranks=gpus + 1)
+    assert not Path("out").exists()
+
+
+@pytest.mark.warm
+@pytest.mark.gpu(1)
+def test_more_ranks_than_gpus_train_with_device_cpu(capsys):
+    ranks = torch.cuda.device_count() + 1
+    script = edited("train_ddp.py", data=AWKWARD_DATA)
+    on_warm_ranks(script, "--epochs", 1, "--device", "cpu", ranks=ranks)
+    output = capsys.readouterr().out
+    assert output.count("cpu, gloo") == ranks and "/101)" in output
 
 
 @pytest.mark.gpu(1)
@@ -150,6 +176,96 @@ def test_with_a_gpu_for_each_rank_a_stopped_run_resumes_exactly(name, ranks, cap
         )
     assert "at epoch 0, step 5" in capsys.readouterr().out
     assert_same_model("out", "uninterrupted")
+
+
+@pytest.mark.warm
+@pytest.mark.parametrize(
+    "name, ranks",
+    [
+        pytest.param("train_resumable.py", 1, marks=pytest.mark.gpu(1)),
+        pytest.param("train_streaming.py", 2, marks=[pytest.mark.gpu(2), needs_webdataset]),
+    ],
+)
+def test_an_fp16_run_resumes_exactly_with_its_loss_scale(name, ranks, capsys):
+    def train(out, after_step):
+        flags = "--epochs", 1, "--precision", "fp16", "--workers", 0, "--out", out
+        on_warm_ranks(deterministic_variant(name, after_step), *flags, ranks=ranks)
+
+    with pytest.raises(RankError, match="Stopped by a signal"):
+        train("out", f"if step == 5: os.kill(os.getpid(), {signal.SIGUSR1:d})")
+    train("out", ON_A_GPU)
+    train("uninterrupted", ON_A_GPU)
+    assert re.search("Resuming .* at epoch 0, step [1-9]", capsys.readouterr().out)
+    assert_same_model("out", "uninterrupted")
+    scaler = load("out/snapshot.pt")["scaler"]
+    assert scaler["scale"] > 1 and scaler == load("uninterrupted/snapshot.pt")["scaler"]
+
+
+def observe_forward_passes(script, flags):
+    """Run the template, and return a record of each batch that went through its model."""
+    records = []
+    loads = []
+    iterate = DataLoader.__iter__
+
+    def observe_loader(loader):
+        for batch in iterate(loader):
+            loads.append((loader, batch))
+            yield batch
+
+    def observe_model(module, _inputs, logits):
+        if isinstance(module, torch.nn.Sequential):
+            loader, batch = loads.pop()
+            record = {
+                "training": module.training,
+                "syncs": sum("synchronizing CUDA" in str(warning.message) for warning in caught),
+                "workers": loader.num_workers,
+                "pinned": all(tensor.is_pinned() for tensor in batch),
+                "on_gpu": logits.is_cuda,
+                "dtype": logits.dtype,
+            }
+            records.append(record)
+
+    DataLoader.__iter__ = observe_loader
+    torch.nn.modules.module.register_module_forward_hook(observe_model)
+    main = runpy.run_path(script)["main"]
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        main(flags)
+    return records
+
+
+@pytest.mark.warm
+@pytest.mark.gpu(1)
+@pytest.mark.parametrize(
+    "name, precision",
+    [
+        ("train_single.py", "fp32"),
+        ("train_ddp.py", "fp32"),
+        ("train_ddp.py", "bf16"),
+        ("train_resumable.py", "fp32"),
+        ("train_resumable.py", "bf16"),
+        pytest.param("train_streaming.py", "fp32", marks=needs_webdataset),
+        pytest.param("train_streaming.py", "bf16", marks=needs_webdataset),
+    ],
+)
+def test_by_default_workers_load_pinned_batches_and_the_host_rarely_waits(name, precision):
+    """A copy without non_blocking=True makes the host wait too, so the same count finds it."""
+    flags = ["--epochs=1", "--batch-size=8"]
+    if precision != "fp32":
+        flags.append(f"--precision={precision}")
+    (records,) = launch(observe_forward_passes, edited(name, data=AWKWARD_DATA), flags, nprocs=1)
+
+    training = [record for record in records if record["training"]]
+    evaluation = [record for record in records if not record["training"]]
+    assert len(training) == 128 and len(evaluation) >= 13
+    # The progress lines have to read the loss, so a count of 0 would mean that nothing was counted.
+    assert 0 < training[-1]["syncs"] - training[0]["syncs"] <= len(training) / 10
+    assert evaluation[-1]["syncs"] == evaluation[0]["syncs"]
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    for record in records:
+        assert record["workers"] > 0 and record["pinned"]
+        assert record["on_gpu"] and record["dtype"] == dtype
 
 
 @pytest.mark.parametrize(
