@@ -15,9 +15,10 @@ test: install-dev
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 # It installs nothing, so it works with no network, on a Python that has torch already.
-test-gpu:  ## For a machine with a GPU. Without one, simulate it: make test-gpu STAND_IN_GPUS=1
+# Without a GPU, add STAND_IN_GPUS=1 to simulate one.
+test-gpu:  ## For a machine with a GPU. To run only some parts: make test-gpu PART="lessons-1 speed"
 	PYTHONPATH="$(CURDIR)$(if $(STAND_IN_GPUS),:$(CURDIR)/tests/stand_in)$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) tools/try_gpu.py
+		$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) tools/try_gpu.py $(PART)
 
 test-cluster: install-dev  ## Real Slurm and Kubernetes, in namespaces of their own. Debian, as root.
 	tests/cluster/run.sh $(CLUSTERS)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from support import ROOT, linux
 from support.environments import environment_with_only
+from support.lessons import LESSONS
 
 pytestmark = [linux, pytest.mark.slow]
 # The packages that `make test-gpu` may rely on, plus webdataset for the streaming template.
@@ -36,3 +38,16 @@ def test_the_gpu_tests_marked_warm_pass(gpus):
     assert result.returncode == 0
     summary_without_skips = r"(?m)^\d+ passed(, \d+ (deselected|warnings?))* in "
     assert re.search(summary_without_skips, result.stdout)
+
+
+def test_the_parts_of_make_test_gpu_hold_each_gpu_test_and_each_lesson_once():
+    tool = runpy.run_path(str(ROOT / "tools/try_gpu.py"))
+    test_files = []
+    notebooks = []
+    for name, part in tool["PARTS"].items():
+        if name.startswith("lessons"):
+            notebooks += tool["select_notebooks"](*part.args)
+        elif name != "speed":
+            test_files += part.args[0]
+    assert sorted(ROOT / file for file in test_files) == GPU_TESTS
+    assert sorted(notebooks) == sorted(LESSONS)
