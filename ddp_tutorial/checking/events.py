@@ -169,6 +169,7 @@ class LoaderPassEnded:
     forwards: int
     backwards: int
     was_truncated: bool
+    sample_hashes: list[int] | None  # Of every sample, if a stream was read without training.
 
 
 @dataclass

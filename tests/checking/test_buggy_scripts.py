@@ -2,6 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
+from ddp_tutorial import check_script
+from support import templates
 from support.checking import (
     RANDOM_WINDOWS,
     UNEVEN_SHARDS,
@@ -115,6 +119,17 @@ CYCLED = {
 )
 def test_same_order(base, edits):
     assert_finds_only("same-order", "fault", base, edits)
+
+
+@pytest.mark.slow
+def test_a_bug_in_the_resumable_template_is_found_despite_augmentation():
+    """Its sampler yields (seed, indices). The samples' contents would differ in any order."""
+    script = Path(templates.edited("train_resumable.py", data=templates.AWKWARD_DATA))
+    source = script.read_text()
+    script.write_text(source.replace("seed=seed, drop_last", "shuffle=False, drop_last"))
+    report = check_script(script, ["--epochs", 2], nodes=1)
+    assert [finding["rule"] for finding in report["findings"]] == ["same-order"], str(report)
+    assert {"same-data", "same-noise"} <= set(report["passed"]), str(report)
 
 
 def test_never_shuffling_is_only_a_warning():

@@ -281,6 +281,41 @@ def test_ways_to_evaluate(base, edits, rules):
     assert_correct(base, edits, rules)
 
 
+def streamed_test_set(indices, noise="0"):
+    return {
+        "test_set = make_data(50)": f"""
+            samples = make_data(50)
+
+            class Stream(torch.utils.data.IterableDataset):
+                def __iter__(self):
+                    for index in {indices}:
+                        yield samples[index][0] + {noise}, samples[index][1]
+
+            test_set = Stream()
+        """,
+        "local_indices = range(dist.get_rank(), len(dataset), dist.get_world_size())": "",
+        ", sampler=local_indices": "",
+    }
+
+
+PADDED = "torch.arange(rank, 52, size) % 50"
+
+
+@parametrize_cases(
+    "edits, passes",
+    {
+        "split": (streamed_test_set("range(rank, 50, size)"), True),
+        "padded": (streamed_test_set(PADDED), False),
+        "padded_and_augmented": (streamed_test_set(PADDED, "torch.randn(8)"), False),
+    },
+    quick=[],
+)
+def test_a_streamed_evaluation_passes_only_if_all_its_samples_differ(edits, passes):
+    _, report = check_edited("classic", edits)
+    assert_clean(report, TRAINING)
+    assert ("evaluation-count" in report["passed"]) == passes, str(report)
+
+
 FILE_FOR_EACH_RANK = {"if rank == 0:": "if True:", '"model.pt"': 'f"model-{rank}.pt"'}
 ATOMIC_SAVE_READ_BACK = {
     '"model.pt")': '"model.partial")\nos.replace("model.partial", "model.pt")',
@@ -380,7 +415,11 @@ def test_accelerate():
     [
         ("templates/train_ddp.py", ["--epochs", "2"], USUAL | {"evaluation-count"}),
         ("templates/train_resumable.py", ["--epochs", "2"], USUAL | {"evaluation-count"}),
-        ("templates/train_streaming.py", ["--epochs", "2"], STEPS | {"same-data"}),
+        (
+            "templates/train_streaming.py",
+            ["--epochs", "2"],
+            TRAINING | SAVING | {"evaluation-count"},
+        ),
         ("templates/train_lm.py", ["--accumulate", "2", "--batch-size", "2"], STEPS | WEIGHTS),
         ("04_multi_gpu.py", ["2"], TRAINING | {"several-writers"}),
         ("06_fault_tolerance.py", ["2"], WEIGHTS | {"same-data", "several-writers"}),

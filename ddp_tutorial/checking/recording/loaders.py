@@ -7,9 +7,12 @@ even though only a few batches are trained on.
 import itertools
 import linecache
 import os
+import random
 import re
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,12 +26,18 @@ from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, Location, 
 from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.fingerprints import fingerprint, unwrap_subsets
 from ddp_tutorial.checking.recording.loops import LoopHooks
-from ddp_tutorial.checking.recording.tensor_summaries import digest, rng_hashes_by_library
+from ddp_tutorial.checking.recording.tensor_summaries import (
+    MAX_SAMPLES,
+    digest,
+    hash_samples,
+    rng_hashes_by_library,
+)
 from ddp_tutorial.checking.recording.truncation import LoopMonitor
 
 MAX_INDICES = 100_000
 MAX_PASSES_PER_LOCATION = 12
 CALLS_NEXT = re.compile(r"\bnext\b|__next__")
+SEED_FUNCTIONS = [(torch, "manual_seed"), (np.random, "seed"), (random, "seed")]
 
 
 class ActivePass:
@@ -47,6 +56,18 @@ class ActivePass:
         calls_next = CALLS_NEXT.search(linecache.getline(*location))
         handles_stop = "StopIteration" in "".join(linecache.getlines(location.file))
         self.may_be_truncated = not calls_next or handles_stop
+        self.sample_hashes: list[int] | None = [] if length is None else None
+
+    def add_samples(self, batch: Any) -> None:
+        """A stream has no indices, so the samples of an evaluation are told apart by content."""
+        if self.sample_hashes is None:
+            return
+        hashes = hash_samples(batch)
+        is_complete = 0 < len(hashes) < MAX_SAMPLES and len(self.sample_hashes) < MAX_INDICES
+        if is_complete and not self.monitor.work.backwards:
+            self.sample_hashes += hashes
+        else:
+            self.sample_hashes = None
 
     def end(self, was_truncated: bool = False) -> None:
         if self.has_ended or self.pid != os.getpid():
@@ -59,8 +80,9 @@ class ActivePass:
         if recorder.loader_pass == self.number:
             recorder.loader_pass = None
         if self.is_recorded:
+            hashes = None if was_truncated else self.sample_hashes
             ended = LoaderPassEnded(
-                self.number, self.batches, work.forwards, work.backwards, was_truncated
+                self.number, self.batches, work.forwards, work.backwards, was_truncated, hashes
             )
             recorder.write(ended)
 
@@ -130,6 +152,7 @@ class LoaderHooks:
         recorder.in_fetch, collectives = True, recorder.counts.collectives
         try:
             batch = original(loader_iter)
+            current.add_samples(batch)
         except StopIteration:
             current.end()
             raise
@@ -164,16 +187,41 @@ class LoaderHooks:
         if self.fetches[key] > 1 or (in_worker and get_worker_info().id > 0):  # type: ignore[union-attr]
             return original(fetcher, indices)
         before = rng_hashes_by_library()
-        batch = original(fetcher, indices)
+        with watch_draws() as drawn_from:
+            batch = original(fetcher, indices)
         advanced = {
             name: digest(f"{before[name]} {after}".encode())
             for name, after in rng_hashes_by_library().items()
-            if after != before[name]
+            if name in drawn_from and after != before[name]
         }
         if advanced:
             owner = os.getppid() if in_worker else None
             self.recorder.write(RandomFetch(id(fetcher.dataset), advanced), owner)
         return batch
+
+
+@contextmanager
+def watch_draws() -> Iterator[set[str]]:
+    """Collect the libraries whose RNG the block draws from. Seeding an RNG is not a draw."""
+    drawn_from: set[str] = set()
+    states = rng_hashes_by_library()
+
+    def note_draws() -> None:
+        now = rng_hashes_by_library()
+        drawn_from.update(library for library in now if now[library] != states[library])
+
+    def seed(original: Function, *args: Any, **kwargs: Any) -> Any:
+        note_draws()
+        result = original(*args, **kwargs)
+        states.update(rng_hashes_by_library())
+        return result
+
+    with ExitStack() as patches:
+        for module, name in SEED_FUNCTIONS:
+            patches.callback(setattr, module, name, getattr(module, name))
+            intercept(module, name)(seed)
+        yield drawn_from
+    note_draws()
 
 
 def length_of(loader_iter: Any) -> int | None:
@@ -193,12 +241,35 @@ def read_ahead(loader_iter: Any) -> None:
     ahead, count, rest = [], 0, loader_iter._sampler_iter
     for batch in rest:
         ahead.append(batch)
-        count += len(batch) if hasattr(batch, "__len__") and np.ndim(batch) else 1
+        count += count_keys(batch)
         if count >= MAX_INDICES:
             break
     loader_iter.checked_batches, loader_iter.checked_all_indices = ahead, count < MAX_INDICES
     following = () if loader_iter.checked_all_indices else rest
     loader_iter._sampler_iter = loader_iter.checked_indices = itertools.chain(ahead, following)
+
+
+def count_keys(batch: Any) -> int:
+    if is_seeded_batch(batch):
+        return len(batch[1])
+    if isinstance(batch, list | tuple):  # np.ndim() fails if the keys differ in length.
+        return len(batch)
+    return len(batch) if hasattr(batch, "__len__") and np.ndim(batch) else 1
+
+
+def is_seeded_batch(batch: Any) -> bool:
+    return type(batch) is tuple and [type(part) for part in batch] == [int, list]
+
+
+def unwrap_seeds(dataset: Any, batches: list[Any]) -> tuple[Any, list[Any]]:
+    """Look through a wrapper that is given (seed, indices) for each batch, as in the templates.
+
+    A number that repeats is not a seed. It may choose between datasets, which share their indices.
+    """
+    is_wrapper = hasattr(dataset, "dataset") and all(map(is_seeded_batch, batches))
+    if is_wrapper and len({seed for seed, _ in batches}) == len(batches):
+        return dataset.dataset, [indices for _, indices in batches]
+    return dataset, batches
 
 
 def describe_pass(
@@ -213,6 +284,7 @@ def describe_pass(
     ahead = getattr(loader_iter, "checked_batches", None)
     if not ahead:
         return loader_pass
+    dataset, ahead = unwrap_seeds(loader_iter._dataset, ahead)
     try:
         with torch._C.DisableTorchFunction():
             listed = [np.asarray(batch).reshape(-1) for batch in ahead]
@@ -222,7 +294,7 @@ def describe_pass(
         # The padding at the end restarts from the first index.
         first_half = indices[: len(indices) // 2 + 1]
         loader_pass.in_order = bool((np.diff(first_half) > 0).all())
-        dataset, loader_pass.indices = unwrap_subsets(loader_iter._dataset, indices)
+        dataset, loader_pass.indices = unwrap_subsets(dataset, indices)
     except (ValueError, TypeError, IndexError):  # A sampler may yield keys that are not ints.
         return loader_pass
     loader_pass.batch_size = len(listed[0])

@@ -4,8 +4,8 @@ from itertools import dropwhile, takewhile
 
 import numpy as np
 
-from ddp_tutorial.checking.events import Collective, LoaderPass, ReducedValues, Step
-from ddp_tutorial.checking.run import Run
+from ddp_tutorial.checking.events import Collective, LoaderPass, RandomFetch, ReducedValues, Step
+from ddp_tutorial.checking.run import Run, end_of_pass
 from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
 
 LESSON = "04"
@@ -17,7 +17,13 @@ FIX = (
 
 def check(run: Run) -> Verdict:
     verdict: Verdict = NotChecked("no evaluation was split across the ranks by a DataLoader")
+    unchecked_stream = None
     for loader_passes in run.evaluations:
+        if loader_passes[0].length is None and loader_passes[0].indices is None:
+            verdict = check_stream(run, loader_passes)
+            if isinstance(verdict, NotChecked):
+                unchecked_stream = verdict
+            continue
         indices_by_rank = [
             loader_pass.indices for loader_pass in loader_passes if loader_pass.indices is not None
         ]
@@ -38,7 +44,22 @@ def check(run: Run) -> Verdict:
             evidence = f"The ranks evaluate {padded}: the sampler pads it with duplicates."
             return Finding(WARNING, loader_passes[0].created_at, evidence, FIX)
         return NotChecked(f"the ranks evaluate {padded}; the script may drop the duplicates later")
-    return verdict
+    return unchecked_stream or verdict
+
+
+def check_stream(run: Run, loader_passes: tuple[LoaderPass, ...]) -> Verdict:
+    """Compare the samples' contents. Equal ones prove nothing, as the data may hold duplicates."""
+    hashes = []
+    for rank, loader_pass in zip(run.ranks, loader_passes):
+        end = end_of_pass(rank, loader_pass)
+        if end is None or end.sample_hashes is None:
+            return NotChecked("the evaluation reads a stream, and not all of it was seen")
+        if any(fetch.dataset == loader_pass.dataset for fetch in rank.events_of(RandomFetch)):
+            return NotChecked("random numbers in the evaluation's stream could hide duplicates")
+        hashes += end.sample_hashes
+    if len(set(hashes)) < len(hashes):
+        return NotChecked("the evaluation reads a stream, in which some samples are equal")
+    return Passed()
 
 
 def may_drop_duplicates(run: Run, loader_pass: LoaderPass, dataset_size: int) -> bool:
