@@ -53,6 +53,13 @@ def index(args: argparse.Namespace) -> bool:
     return True
 
 
+def upgrade(args: argparse.Namespace) -> bool:
+    from ddp_tutorial.upgrade import upgrade_run
+
+    upgrade_run(args.folder.expanduser())
+    return True
+
+
 def job(args: argparse.Namespace) -> bool:
     sys.stdout.buffer.write(job_file(args).encode())  # Always UTF-8 with LF line endings.
     return True
@@ -116,6 +123,9 @@ def make_parser() -> argparse.ArgumentParser:
     add = indexing.add_argument
     add("shards", metavar="SHARDS", nargs="+", help="files, folders, URLs or brace patterns")
     add("-o", "--output", metavar="FILE", type=Path, help="default: index.json beside the shards")
+
+    add = command(upgrade, "convert an earlier template's snapshot, and keep a copy").add_argument
+    add("folder", metavar="RUN_FOLDER", type=Path, help="the run's --out")
 
     add_check_arguments(command(check, "run a DDP script on CPU ranks, and find silent bugs"))
     add_job_arguments(command(job, "print a job file for Slurm, Kubernetes or Kubeflow"))

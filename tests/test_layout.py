@@ -21,7 +21,7 @@ LAYERS = [
     "checking",
     "cluster",
     "course",
-    "lab doctor cli __init__ __main__",
+    "lab doctor upgrade cli __init__ __main__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
 # What users' copies of the numbered scripts import, beside the names of ddp_tutorial itself.
