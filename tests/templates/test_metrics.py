@@ -111,7 +111,7 @@ def compute_metric(outputs, targets):
     ids=["higher is better", "lower is better", "streaming"],
 )
 def test_best_pt_holds_the_best_epoch_also_after_a_resume(name, edits, key, best_of):
-    data = first_samples(512, 300)
+    data = first_samples(512, 200)
     on_warm_ranks(edited(name, edits, data), "--epochs", 2, "--out", "out", ranks=1)
     second_epoch = load("out/model.pt")
     forget = "for parameter in optimizer.param_groups[0]['params']: parameter.data.zero_()"

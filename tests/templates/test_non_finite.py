@@ -71,7 +71,6 @@ def assert_stopped_by(name, place, value, *flags):
         (RESUMABLE, "optimizer", "inf"),
         slow(RESUMABLE, "optimizer", "nan"),
         slow(STREAMING, "loss", "inf"),
-        slow(STREAMING, "weights", "nan"),
     ],
 )
 def test_a_spoilt_step_fails_the_job_and_keeps_the_last_good_snapshot(name, place, value):

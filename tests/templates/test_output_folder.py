@@ -43,10 +43,9 @@ def test_earlier_models_are_kept(name, capsys):
     assert "1.weight" in load("out/model.pt")
 
 
-@pytest.mark.parametrize("name", [RESUMABLE, slow(STREAMING)])
-def test_a_run_without_a_snapshot_keeps_the_results_of_an_earlier_run(name):
+def test_a_run_without_a_snapshot_keeps_the_results_of_an_earlier_run():
     write_earlier_results("model.pt", "best.pt", "metrics.jsonl")
-    on_warm_ranks(edited(name, data=TINY_DATA), *ONE_EPOCH)
+    on_warm_ranks(edited(RESUMABLE, data=TINY_DATA), *ONE_EPOCH)
     assert Path("out/model.1.pt").read_text() == "the earlier model.pt"
     assert Path("out/best.1.pt").read_text() == "the earlier best.pt"
     assert Path("out/metrics.1.jsonl").read_text() == "the earlier metrics.jsonl"

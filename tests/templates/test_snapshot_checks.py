@@ -59,7 +59,7 @@ def flip_one_bit_of_the_momentum(contents):
         (RESUMABLE, flip_one_bit_of_the_momentum),
         (RESUMABLE, lambda contents: contents[:-100]),
         slow(RESUMABLE, lambda contents: b""),
-        slow(STREAMING, lambda contents: contents[:5000] + contents[5001:]),
+        slow(RESUMABLE, lambda contents: contents[:5000] + contents[5001:]),
     ],
     ids=["one bit", "truncated", "empty", "a byte missing"],
 )

@@ -95,7 +95,7 @@ import functools
 
 def reporting_backend(graph, _example_inputs):
     def run(*inputs):
-        print("Running a graph")
+        print("Running a graph", "to train" if torch.is_grad_enabled() else "to evaluate")
         return graph(*inputs)
 
     return run
@@ -106,7 +106,7 @@ torch.compile = functools.partial(torch.compile, backend=reporting_backend)
     on_warm_ranks(script, "--epochs", 1, "--out", "eager", ranks=1)
     assert "Running a graph" not in capsys.readouterr().out
     on_warm_ranks(script, "--epochs", 1, "--compile", "--out", "compiled", ranks=1)
-    assert capsys.readouterr().out.count("Running a graph") == 8
+    assert capsys.readouterr().out.count("Running a graph to train") == 8
     assert_same_model("compiled", "eager")
     for file_name in ("best.pt", "snapshot.pt"):
         saved = load(f"compiled/{file_name}")
