@@ -5,7 +5,7 @@ One node:   torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 trai
 Two nodes:  on each, with N = 0 or 1, node 0's address as NODE_0, and the same text and flags:
     torchrun --nnodes=2 --nproc-per-node=2 --node-rank=N --master-addr=NODE_0 train_lm.py
 A step has --batch-size x --accumulate documents on each rank, each of up to --context tokens.
-Restarts, signals and the limits of exact resuming are as in train_resumable.py.
+SIGTERM and SIGUSR1 save a snapshot. On 1 or 2 ranks, a resumed run equals an uninterrupted one.
 
 Left out: text larger than memory, packing short documents together, and a test during training.
 """

@@ -210,7 +210,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
 
     # Train, evaluate and save, one epoch at a time.
     if args.compile:
-        ddp_model = torch.compile(ddp_model)  # type: ignore[assignment]
+        model.compile()  # This is torch.compile in place, so the state_dict keeps its keys.
     logger = MetricsLogger(state, args.out / "metrics.jsonl")
     stop = StopRequest()
     for epoch in range(state.epoch, args.epochs):
@@ -668,11 +668,11 @@ def load_newest_snapshot(path: Path) -> dict[str, Any] | None:
 
 
 def read_snapshot(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.save writes checksums, but load skips them.
-            damaged = archive.testzip() is not None
-    except (zipfile.BadZipFile, EOFError):
-        damaged = True
+    with path.open("rb") as file:
+        try:  # torch.save writes a zip archive with checksums, but torch.load does not verify them.
+            damaged = zipfile.ZipFile(file).testzip() is not None
+        except Exception:  # Which exception it is depends on where the damage lies.
+            damaged = True
     if damaged:
         raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
     # A schedule that is computed with NumPy leaves NumPy's floats in the optimizer's state.
@@ -734,6 +734,11 @@ class StopRequest:
         self.launcher_pid = os.getppid()
         for signum in STOP_SIGNALS:
             signal.signal(signum, self.handle_signal)
+        if sys.platform == "linux":  # This protects a new worker until it has run shield_worker().
+            os.register_at_fork(
+                before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+                after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+            )
 
     def handle_signal(self, _signum: int, _frame: object) -> None:
         self.requested = True
