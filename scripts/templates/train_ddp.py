@@ -112,7 +112,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="runs/train_ddp", help="the output folder")
     parser.add_argument("--workers", type=int, help="loader processes per rank; 0 on a CPU")
-    parser.add_argument("--log-every", type=positive_int, default=50, help="in steps")
+    parser.add_argument("--log-every", type=positive_int, default=50, help="steps within an epoch")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     return parser.parse_args(argv)
@@ -321,12 +321,12 @@ def rank_0_first() -> Iterator[None]:
         dist.barrier()
 
 
-def check_ranks_agree(args: argparse.Namespace, training_data: Any, test_data: Any) -> None:
+def check_ranks_agree(args: argparse.Namespace, train_data: Any, test_data: Any) -> None:
     """Stop the job if the nodes differ in a way that would silently spoil it, or make it hang."""
     values = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
     del values["workers"]  # Its default depends on the node.
     values["precision"] = args.precision
-    values["the size of the training data"] = len(training_data)
+    values["the size of the training data"] = len(train_data)
     values["the size of the test data"] = len(test_data)
     all_values = gather_from_ranks(values)
     for rank, other_values in enumerate(all_values):

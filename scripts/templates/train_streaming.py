@@ -162,8 +162,10 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="runs/train_streaming", help="the run's folder")
     parser.add_argument("--workers", type=int, help="loader processes per rank; 0 on a CPU")
-    parser.add_argument("--log-every", type=positive_int, default=50, help="in steps")
-    parser.add_argument("--save-every", type=positive_int, default=500, help="in steps")
+    parser.add_argument("--log-every", type=positive_int, default=50, help="steps within an epoch")
+    parser.add_argument(
+        "--save-every", type=positive_int, default=500, help="steps within an epoch"
+    )
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
@@ -200,11 +202,16 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     check_ranks_agree(args, shards, test_shards)
     seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
 
-    # Resume, if --out has a snapshot.
+    # Resume, if --out has a snapshot of this same run.
     state = TrainState(model, optimizer, scheduler, scaler, device)
-    resume_if_possible(state, ddp_model, shards, args)
+    state.settings = describe_run(state, shards, args)
+    if snapshot := load_snapshot(args.out, state.settings):
+        warm_up_ddp(ddp_model, shards, args, device)
+        state.load_state_dict(snapshot)
+        log(f"Resuming from {args.out}/snapshot.pt at epoch {state.epoch}, step {state.step}")
+        del snapshot  # It holds a second copy of the model.
     if state.epoch >= args.epochs:
-        log(f"This run has already finished {state.epoch} epochs, so nothing was trained.")
+        log(f"This run has already finished --epochs {args.epochs}, so nothing was trained.")
         log("Raise --epochs to continue it, or change --out to start a new run.")
         return True
 
@@ -229,7 +236,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
             save_model(model, args.out / "model.pt")
         scheduler.step()
         state.start_next_epoch()
-        save_snapshot(state, args.out)
+        save_snapshot(state, args.out)  # Save again, so that a resumed run does not evaluate twice.
     log(format_metric(total, count))
     return True
 
@@ -255,14 +262,15 @@ def train_one_epoch(
         scaler.step(optimizer)  # Unless the precision is fp16, this is just optimizer.step().
         scaler.update()
 
-        state.step += 1
+        state.step += 1  # It counts from 0 in each epoch.
         logger.add_step(loss, len(inputs) if weight else 0)
+
+        # These calls communicate, so do not put them under `if rank == 0`.
         if stop.requested_on_any_rank():
             break  # train() saves the snapshot.
-        if state.step % args.log_every == 0:
-            logger.reduce_and_log()
+        if state.step % args.log_every == 0 or state.step % args.save_every == 0:
+            logger.reduce_and_log()  # It exits if the loss is NaN, so that NaN is never saved.
         if state.step % args.save_every == 0:
-            logger.reduce_and_log()  # This also stops a diverged run before it can save.
             save_snapshot(state, args.out)
     logger.reduce_and_log()
 
@@ -287,6 +295,148 @@ def evaluate(
     return require_finite(total, METRIC_NAME), count
 
 
+# ----- Snapshots ----------------------------------------------------------------------------------
+
+
+SNAPSHOT_FORMAT = 2
+
+
+class TrainState:
+    """What a snapshot holds. Add any state of your own, such as a moving average, to this class."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: LRScheduler,
+        scaler: GradScaler,
+        device: torch.device,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.scaler = scaler
+        self.device = device
+        self.settings: dict[str, Any] = {}  # What must not change when the run is resumed.
+        self.epoch = 0
+        self.step = 0  # The number of steps that are done in this epoch.
+        self.loss_sum = 0.0  # The sum of those steps' losses.
+        self.best_score: float | None = None
+
+    def start_next_epoch(self) -> None:
+        self.epoch += 1
+        self.step = 0
+        self.loss_sum = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this, because it gathers their RNG states."""
+        return {
+            "format": SNAPSHOT_FORMAT,
+            "settings": self.settings,
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "progress": (self.epoch, self.step, self.loss_sum),
+            "best_score": self.best_score,
+            "rng_states": gather_from_ranks(get_rng_state(self.device)),
+        }
+
+    def load_state_dict(self, snapshot: dict[str, Any]) -> None:
+        self.model.load_state_dict(snapshot["model"])
+        self.optimizer.load_state_dict(snapshot["optimizer"])
+        self.scheduler.load_state_dict(snapshot["scheduler"])
+        self.scaler.load_state_dict(snapshot["scaler"])
+        self.epoch, self.step, self.loss_sum = snapshot["progress"]
+        self.best_score = snapshot["best_score"]
+        if dist.get_rank() < len(snapshot["rng_states"]):  # The job may have more ranks now.
+            set_rng_state(snapshot["rng_states"][dist.get_rank()], self.device)
+
+
+def save_snapshot(state: TrainState, out: Path) -> None:
+    """Every rank must call this, although only rank 0 writes."""
+    snapshot = state.state_dict()
+    if dist.get_rank() == 0:
+        require_finite_weights(state.model)
+        require_finite_optimizer(state.optimizer)
+        save_atomically(snapshot, out / "snapshot.pt")
+    dist.barrier()  # No rank may exit before the file is complete.
+
+
+def load_snapshot(out: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the snapshot to resume from, or None for a new run. Every rank must call this."""
+    path = out / "snapshot.pt"
+    snapshot = read_snapshot(path) if path.exists() else None
+
+    # The nodes may not share a disk, so all ranks take the newest snapshot that any of them sees.
+    positions = gather_from_ranks(snapshot["progress"] if snapshot else ())
+    objects = [snapshot]
+    dist.broadcast_object_list(objects, src=positions.index(max(positions)))
+    snapshot = objects[0]
+
+    if snapshot is not None:
+        require_same_settings(snapshot["settings"], settings, path)
+    elif dist.get_rank() == 0:  # Any results in the folder are another run's, so set them aside.
+        rename_existing(out / "best.pt")
+        rename_existing(out / "metrics.jsonl")
+    return snapshot
+
+
+def get_rng_state(device: torch.device) -> dict[str, Any]:
+    algorithm, keys, *position = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (algorithm, np.asarray(keys).tolist(), *position),  # torch.load rejects arrays.
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(rng_state["python"])
+    np.random.set_state(rng_state["numpy"])
+    torch.set_rng_state(rng_state["torch"])
+    if device.type == "cuda" and rng_state["cuda"] is not None:
+        torch.cuda.set_rng_state(rng_state["cuda"], device)
+
+
+# ----- Setting up the process group ---------------------------------------------------------------
+
+
+@record  # If a rank fails, torchrun's final report shows its traceback.
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    device = choose_device(args.device)
+    configure_workers(args, device)
+    init_distributed(device)
+    with lock_folder(args.out) if dist.get_rank() == 0 else nullcontext():
+        finished = train(args, device)
+    dist.destroy_process_group()  # Only after train() has freed DDP, or gloo can hang at exit.
+    if not finished:  # Exit with an error, or a scheduler would think that the job is done.
+        raise SystemExit("Stopped by a signal, and saved. Run the same command to resume.")
+
+
+def choose_device(requested: str) -> torch.device:
+    """Return this rank's GPU. "auto" gives the CPU only if the node has no GPU at all."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if requested == "cpu" or (requested == "auto" and gpus == 0):
+        return torch.device("cpu")
+    if gpus == 0:
+        raise SystemExit("torch sees no GPU on this node. Check nvidia-smi, or use --device cpu.")
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if ranks > gpus:
+        raise SystemExit(
+            f"{ranks} ranks on this node but {gpus} GPUs. "
+            f"Use --nproc-per-node={gpus}, or --device cpu."
+        )
+    # Slurm can show each rank only its own GPU, which then has index 0.
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    # cuDNN times its convolution algorithms on the first batch, and keeps the fastest.
+    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+    return device
+
+
 TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also while one downloads.
 
 
@@ -302,17 +452,24 @@ def init_distributed(device: torch.device) -> None:
     log_placement(device)
 
 
-@record  # If a rank fails, torchrun's final report shows its traceback.
-def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
-    device = choose_device(args.device)
-    configure_workers(args, device)
-    init_distributed(device)
-    with lock_folder(args.out) if dist.get_rank() == 0 else nullcontext():
-        finished = train(args, device)
-    dist.destroy_process_group()  # Only after train() has freed DDP, or gloo can hang at exit.
-    if not finished:  # Exit with an error, or a scheduler would think that the job is done.
-        raise SystemExit("Stopped by a signal, and saved. Run the same command to resume.")
+def init_restartable_process_group(backend: str, device: torch.device) -> None:
+    """This is dist.init_process_group(backend), with a workaround for torchrun's --max-restarts.
+
+    torchrun keeps its store across restarts, so new ranks could read the addresses of dead ones.
+    """
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    attempt = store.add("attempts", 0)  # Adding 0 reads the counter.
+    store.delete_key("exception_dump")  # NCCL sets this key on a failure, and aborts if it sees it.
+    with require_same_device_type(device):
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore(f"attempt {attempt}", store),
+            rank=rank,
+            world_size=world_size,
+            timeout=TIMEOUT,
+            device_id=device if device.type == "cuda" else None,
+        )
+    store.add("attempts", 1)  # All ranks have connected, so they have all read the old value.
 
 
 # ----- Loading data -------------------------------------------------------------------------------
@@ -566,209 +723,6 @@ def display_name(shard: str) -> str:
     return file_names[-1] if file_names else "(with no .tar in its URL)"
 
 
-# ----- Snapshots ----------------------------------------------------------------------------------
-
-
-SNAPSHOT_FORMAT = 2
-
-
-class TrainState:
-    """Everything that changes during training, and that a snapshot must therefore hold."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        scheduler: LRScheduler,
-        scaler: GradScaler,
-        device: torch.device,
-    ) -> None:
-        self.model = model
-        self.optimizer = optimizer
-        self.scheduler = scheduler
-        self.scaler = scaler
-        self.device = device
-        self.settings: dict[str, Any] = {}  # What must not change when the run is resumed.
-        self.epoch = 0
-        self.step = 0  # The number of steps that are done in this epoch.
-        self.loss_sum = 0.0  # The sum of those steps' losses.
-        self.best_score: float | None = None
-
-    def start_next_epoch(self) -> None:
-        self.epoch += 1
-        self.step = 0
-        self.loss_sum = 0.0
-
-    def state_dict(self) -> dict[str, Any]:
-        """Every rank must call this, because it gathers their RNG states."""
-        return {
-            "format": SNAPSHOT_FORMAT,
-            "settings": self.settings,
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "scheduler": self.scheduler.state_dict(),
-            "scaler": self.scaler.state_dict(),
-            "progress": (self.epoch, self.step, self.loss_sum),
-            "best_score": self.best_score,
-            "rng_states": gather_from_ranks(get_rng_state(self.device)),
-        }
-
-    def load_state_dict(self, snapshot: dict[str, Any]) -> None:
-        self.model.load_state_dict(snapshot["model"])
-        self.optimizer.load_state_dict(snapshot["optimizer"])
-        self.scheduler.load_state_dict(snapshot["scheduler"])
-        self.scaler.load_state_dict(snapshot["scaler"])
-        self.epoch, self.step, self.loss_sum = snapshot["progress"]
-        self.best_score = snapshot["best_score"]
-        if dist.get_rank() < len(snapshot["rng_states"]):  # The job may have more ranks now.
-            set_rng_state(snapshot["rng_states"][dist.get_rank()], self.device)
-
-
-def save_snapshot(state: TrainState, out: Path) -> None:
-    """Every rank must call this, although only rank 0 writes."""
-    snapshot = state.state_dict()
-    if dist.get_rank() == 0:
-        require_finite_weights(state.model)
-        require_finite_optimizer(state.optimizer)
-        save_atomically(snapshot, out / "snapshot.pt")
-    dist.barrier()  # No rank may exit before the file is complete.
-
-
-def resume_if_possible(
-    state: TrainState, ddp_model: nn.Module, train_data: Any, args: argparse.Namespace
-) -> None:
-    """Load the snapshot into `state` if there is one, after checking that it is this run's."""
-    rng_state = get_rng_state(state.device)
-    samples, same_samples = probe_samples(train_data, args)
-    set_rng_state(rng_state, state.device)
-    state.settings |= describe_data(train_data, args)
-    state.settings |= describe_optimizer(state.optimizer, state.scheduler, args)
-    state.settings |= fingerprint(samples, same_samples)
-
-    path = args.out / "snapshot.pt"
-    snapshot = load_newest_snapshot(path)
-    if snapshot is not None:
-        require_same_settings(snapshot["settings"], state.settings, path)
-        warm_up_ddp(ddp_model, samples[0], args, state.device)
-        state.load_state_dict(snapshot)
-        log(f"Resuming from {path} at epoch {state.epoch}, step {state.step}")
-    elif dist.get_rank() == 0:  # This is a new run, so any results here are another run's.
-        rename_existing(args.out / "best.pt")
-        rename_existing(args.out / "metrics.jsonl")
-
-
-def load_newest_snapshot(path: Path) -> dict[str, Any] | None:
-    """Give every rank the newest snapshot that any of them sees, as nodes may not share a disk."""
-    snapshot = read_snapshot(path) if path.exists() else None
-    positions = gather_from_ranks(snapshot["progress"] if snapshot else ())
-    newest_rank = positions.index(max(positions))
-    objects = [snapshot]
-    dist.broadcast_object_list(objects, src=newest_rank)
-    return objects[0]
-
-
-def read_snapshot(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        try:  # torch.save writes a zip archive with checksums, but torch.load does not verify them.
-            damaged = zipfile.ZipFile(file).testzip() is not None
-        except Exception:  # Which exception it is depends on where the damage lies.
-            damaged = True
-    if damaged:
-        raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
-    # A schedule that is computed with NumPy leaves NumPy's floats in the optimizer's state.
-    numpy_float: list[Any] = [np.float64().__reduce__()[0], np.dtype, type(np.dtype(float))]
-    with torch.serialization.safe_globals(numpy_float):
-        snapshot = torch.load(path, map_location="cpu", weights_only=True)
-    if snapshot.get("format") != SNAPSHOT_FORMAT:
-        raise SystemExit(
-            f"{path} is not in format {SNAPSHOT_FORMAT}. If an earlier version of this template "
-            f"wrote it, run `ddp-tutorial upgrade {path.parent}`. Otherwise change --out."
-        )
-    return snapshot
-
-
-def get_rng_state(device: torch.device) -> dict[str, Any]:
-    algorithm, keys, *position = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (algorithm, np.asarray(keys).tolist(), *position),  # torch.load rejects arrays.
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
-
-
-def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(rng_state["python"])
-    np.random.set_state(rng_state["numpy"])
-    torch.set_rng_state(rng_state["torch"])
-    if device.type == "cuda" and rng_state["cuda"] is not None:
-        torch.cuda.set_rng_state(rng_state["cuda"], device)
-
-
-def warm_up_ddp(
-    ddp_model: nn.Module, sample: Any, args: argparse.Namespace, device: torch.device
-) -> None:
-    """Run a throwaway backward pass, so that the next step is rounded as in the original run.
-
-    DDP regroups the gradients after its first backward pass, which changes the order of the sums.
-    """
-    if dist.get_world_size() > 2:  # With two ranks, the order makes no difference.
-        inputs, targets = default_collate([sample] * args.batch_size)
-        ddp_model.train()
-        with autocast(args.precision, device):
-            loss = compute_loss(ddp_model(inputs.to(device)), targets.to(device))
-        loss.backward()
-
-
-# ----- Stopping on a signal -----------------------------------------------------------------------
-
-
-STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-
-
-class StopRequest:
-    """Notes a stop signal. A rank that exited by itself would leave the others waiting for it."""
-
-    def __init__(self) -> None:
-        self.requested = False
-        self.launcher_pid = os.getppid()
-        for signum in STOP_SIGNALS:
-            signal.signal(signum, self.handle_signal)
-        if sys.platform == "linux":  # This protects a new worker until it has run shield_worker().
-            os.register_at_fork(
-                before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
-                after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
-            )
-
-    def handle_signal(self, _signum: int, _frame: object) -> None:
-        self.requested = True
-
-    def requested_on_any_rank(self) -> bool:
-        """Every rank must call this, and they all get the same answer."""
-        # By default SIGUSR1 kills torchrun, which leaves this rank with another parent process.
-        if dist.is_torchelastic_launched() and os.getppid() != self.launcher_pid:
-            self.requested = True
-        requests = torch.tensor(int(self.requested))
-        dist.all_reduce(requests)
-        return bool(requests)
-
-
-def shield_worker(_worker_id: int) -> None:
-    """Keep a loader worker alive through a stop signal, so that its rank can finish and save."""
-    rank_pid = os.getppid()
-
-    def forward_signals() -> None:
-        while (received := signal.sigwaitinfo(STOP_SIGNALS)).si_pid != rank_pid:
-            os.kill(rank_pid, received.si_signo)
-        os._exit(0)  # The signal came from the rank itself, which is shutting its workers down.
-
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        threading.Thread(target=forward_signals, daemon=True).start()
-    else:
-        os.setpgrp()  # Leave the process group that torchrun and Ctrl-C signal.
-
-
 # ----- Logging ------------------------------------------------------------------------------------
 
 
@@ -865,114 +819,66 @@ def log(message: str) -> None:
             print(message, flush=True)
 
 
+def log_placement(device: torch.device) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    rank = f"Rank {dist.get_rank()} of {dist.get_world_size()}"
+    # One write, with its newline, so that the lines of different ranks cannot run together.
+    print(f"{rank} on {socket.gethostname()}: {device}, {backend}\n", end="", flush=True)
+
+
 def format_metric(total: float, count: float) -> str:
     if count == 0:
         return "There is no test data, so the model was not evaluated."
     return f"Test {METRIC_NAME}: {total / count:.4f} ({total:.10g}/{count:.0f})"
 
 
-# ----- Devices and ranks --------------------------------------------------------------------------
+# ----- Stopping on a signal -----------------------------------------------------------------------
 
 
-def init_restartable_process_group(backend: str, device: torch.device) -> None:
-    """This is dist.init_process_group(backend), with a workaround for torchrun's --max-restarts.
-
-    torchrun keeps its store across restarts, so new ranks could read the addresses of dead ones.
-    """
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
-    attempt = store.add("attempts", 0)  # Adding 0 reads the counter.
-    store.delete_key("exception_dump")  # NCCL sets this key on a failure, and aborts if it sees it.
-    with require_same_device_type(device):
-        dist.init_process_group(
-            backend,
-            store=dist.PrefixStore(f"attempt {attempt}", store),
-            rank=rank,
-            world_size=world_size,
-            timeout=TIMEOUT,
-            device_id=device if device.type == "cuda" else None,
-        )
-    store.add("attempts", 1)  # All ranks have connected, so they have all read the old value.
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
 
 
-def choose_device(requested: str) -> torch.device:
-    """Return this rank's GPU. "auto" gives the CPU only if the node has no GPU at all."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if requested == "cpu" or (requested == "auto" and gpus == 0):
-        return torch.device("cpu")
-    if gpus == 0:
-        raise SystemExit("torch sees no GPU on this node. Check nvidia-smi, or use --device cpu.")
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if ranks > gpus:
-        raise SystemExit(
-            f"{ranks} ranks on this node but {gpus} GPUs. "
-            f"Use --nproc-per-node={gpus}, or --device cpu."
-        )
-    # Slurm can show each rank only its own GPU, which then has index 0.
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-    torch.cuda.set_device(device)
-    # cuDNN times its convolution algorithms on the first batch, and keeps the fastest.
-    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-    return device
+class StopRequest:
+    """Notes a stop signal. A rank that exited by itself would leave the others waiting for it."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self.launcher_pid = os.getppid()
+        for signum in STOP_SIGNALS:
+            signal.signal(signum, self.handle_signal)
+        if sys.platform == "linux":  # This protects a new worker until it has run shield_worker().
+            os.register_at_fork(
+                before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+                after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+            )
+
+    def handle_signal(self, _signum: int, _frame: object) -> None:
+        self.requested = True
+
+    def requested_on_any_rank(self) -> bool:
+        """Every rank must call this, and they all get the same answer."""
+        # By default SIGUSR1 kills torchrun, which leaves this rank with another parent process.
+        if dist.is_torchelastic_launched() and os.getppid() != self.launcher_pid:
+            self.requested = True
+        requests = torch.tensor(int(self.requested))
+        dist.all_reduce(requests)
+        return bool(requests)
 
 
-@contextmanager
-def require_same_device_type(device: torch.device) -> Iterator[None]:
-    """Stop the job if only some nodes have GPUs. NCCL and gloo would wait for each other."""
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
-    store.set(f"device type {rank}", device.type)
-    types = store.multi_get([f"device type {peer}" for peer in range(world_size)])
-    if len(set(types)) > 1:
-        raise SystemExit(
-            f"Rank {types.index(b'cpu')} has no GPU, but other ranks do. "
-            "Check nvidia-smi on its node, or use --device cpu on every node."
-        )
-    yield  # Rank 0 may be hosting the store, so keep it open while the ranks connect.
+def shield_worker(_worker_id: int) -> None:
+    """Keep a loader worker alive through a stop signal, so that its rank can finish and save."""
+    rank_pid = os.getppid()
 
+    def forward_signals() -> None:
+        while (received := signal.sigwaitinfo(STOP_SIGNALS)).si_pid != rank_pid:
+            os.kill(rank_pid, received.si_signo)
+        os._exit(0)  # The signal came from the rank itself, which is shutting its workers down.
 
-@contextmanager
-def rank_0_first() -> Iterator[None]:
-    """Run the block in three turns, so that no two ranks download the same file at once."""
-    if dist.get_rank() == 0:
-        turn = 0
-    elif os.environ.get("LOCAL_RANK") == "0":  # One rank per node, in case disks are not shared.
-        turn = 1
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=forward_signals, daemon=True).start()
     else:
-        turn = 2
-    for _ in range(turn):
-        dist.barrier()
-    yield
-    for _ in range(2 - turn):
-        dist.barrier()
-
-
-def check_ranks_agree(args: argparse.Namespace, training_data: Any, test_data: Any) -> None:
-    """Stop the job if the nodes differ in a way that would silently spoil it, or make it hang."""
-    values = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
-    del values["workers"]  # Its default depends on the node.
-    values["precision"] = args.precision
-    values["the size of the training data"] = len(training_data)
-    values["the size of the test data"] = len(test_data)
-    all_values = gather_from_ranks(values)
-    for rank, other_values in enumerate(all_values):
-        for name, expected in all_values[0].items():
-            if other_values.get(name) != expected:
-                raise SystemExit(
-                    f"The ranks disagree on {name}: rank 0 has {expected}, and rank {rank} has "
-                    f"{other_values.get(name)}. Give every node the same flags and data."
-                )
-
-
-def gather_from_ranks(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def log_placement(device: torch.device) -> None:
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    rank = f"Rank {dist.get_rank()} of {dist.get_world_size()}"
-    # One write, with its newline, so that the lines of different ranks cannot run together.
-    print(f"{rank} on {socket.gethostname()}: {device}, {backend}\n", end="", flush=True)
+        os.setpgrp()  # Leave the process group that torchrun and Ctrl-C signal.
 
 
 # ----- Saving files safely ------------------------------------------------------------------------
@@ -1034,7 +940,27 @@ def lock_folder(out: Path) -> Iterator[None]:
         yield
 
 
-# ----- Refusing a snapshot from another run -------------------------------------------------------
+# ----- Refusing a damaged snapshot, or another run's ----------------------------------------------
+
+
+def read_snapshot(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        try:  # torch.save writes a zip archive with checksums, but torch.load does not verify them.
+            damaged = zipfile.ZipFile(file).testzip() is not None
+        except Exception:  # Which exception it is depends on where the damage lies.
+            damaged = True
+    if damaged:
+        raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
+    # A schedule that is computed with NumPy leaves NumPy's floats in the optimizer's state.
+    numpy_float: list[Any] = [np.float64().__reduce__()[0], np.dtype, type(np.dtype(float))]
+    with torch.serialization.safe_globals(numpy_float):
+        snapshot = torch.load(path, map_location="cpu", weights_only=True)
+    if snapshot.get("format") != SNAPSHOT_FORMAT:
+        raise SystemExit(
+            f"{path} is not in format {SNAPSHOT_FORMAT}. If an earlier version of this template "
+            f"wrote it, run `ddp-tutorial upgrade {path.parent}`. Otherwise change --out."
+        )
+    return snapshot
 
 
 def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: Path) -> None:
@@ -1048,6 +974,16 @@ def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: 
                 f"{path} is for a run whose {name} is {saved_value}, not {value}. "
                 "Match it, or change --out."
             )
+
+
+def describe_run(state: TrainState, train_data: Any, args: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings that a snapshot must match in order to be resumed."""
+    rng_state = get_rng_state(state.device)
+    samples, same_samples = probe_samples(train_data, args)
+    set_rng_state(rng_state, state.device)
+    settings = describe_data(train_data, args)
+    settings |= describe_optimizer(state.optimizer, state.scheduler, args)
+    return settings | fingerprint(samples, same_samples)
 
 
 def describe_data(shards: list[str], args: argparse.Namespace) -> dict[str, Any]:
@@ -1135,6 +1071,40 @@ def require_finite_optimizer(optimizer: Optimizer) -> None:
     require_finite_tensors([value for value in values if isinstance(value, Tensor)])
 
 
+# ----- Refusing nodes that differ -----------------------------------------------------------------
+
+
+@contextmanager
+def require_same_device_type(device: torch.device) -> Iterator[None]:
+    """Stop the job if only some nodes have GPUs. NCCL and gloo would wait for each other."""
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    store.set(f"device type {rank}", device.type)
+    types = store.multi_get([f"device type {peer}" for peer in range(world_size)])
+    if len(set(types)) > 1:
+        raise SystemExit(
+            f"Rank {types.index(b'cpu')} has no GPU, but other ranks do. "
+            "Check nvidia-smi on its node, or use --device cpu on every node."
+        )
+    yield  # Rank 0 may be hosting the store, so keep it open while the ranks connect.
+
+
+def check_ranks_agree(args: argparse.Namespace, train_data: Any, test_data: Any) -> None:
+    """Stop the job if the nodes differ in a way that would silently spoil it, or make it hang."""
+    values = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
+    del values["workers"]  # Its default depends on the node.
+    values["precision"] = args.precision
+    values["the size of the training data"] = len(train_data)
+    values["the size of the test data"] = len(test_data)
+    all_values = gather_from_ranks(values)
+    for rank, other_values in enumerate(all_values):
+        for name, expected in all_values[0].items():
+            if other_values.get(name) != expected:
+                raise SystemExit(
+                    f"The ranks disagree on {name}: rank 0 has {expected}, and rank {rank} has "
+                    f"{other_values.get(name)}. Give every node the same flags and data."
+                )
+
+
 # ----- Small helpers ------------------------------------------------------------------------------
 
 
@@ -1170,6 +1140,44 @@ def find_frozen_layers(model: nn.Module) -> nn.Module:
         if not layer.training and trainable and not any(trainable):
             frozen_layers.append(layer)
     return frozen_layers
+
+
+@contextmanager
+def rank_0_first() -> Iterator[None]:
+    """Run the block in three turns, so that no two ranks download the same file at once."""
+    if dist.get_rank() == 0:
+        turn = 0
+    elif os.environ.get("LOCAL_RANK") == "0":  # One rank per node, in case disks are not shared.
+        turn = 1
+    else:
+        turn = 2
+    for _ in range(turn):
+        dist.barrier()
+    yield
+    for _ in range(2 - turn):
+        dist.barrier()
+
+
+def gather_from_ranks(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def warm_up_ddp(
+    ddp_model: nn.Module, train_data: Any, args: argparse.Namespace, device: torch.device
+) -> None:
+    """Run a throwaway backward pass, so that the next step is rounded as in the original run.
+
+    DDP regroups the gradients after its first backward pass, which changes the order of the sums.
+    """
+    if dist.get_world_size() > 2:  # With two ranks, the order makes no difference.
+        samples, _ = probe_samples(train_data, args)
+        inputs, targets = default_collate([samples[0]] * args.batch_size)
+        ddp_model.train()
+        with autocast(args.precision, device):
+            loss = compute_loss(ddp_model(inputs.to(device)), targets.to(device))
+        loss.backward()
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ def test_a_finished_run_says_so_and_reports_no_result_for_an_edited_model(name, 
     replace_once(script, "nn.Dropout(0.3)", "nn.Dropout(0.1)")
     on_warm_ranks(script, "--epochs", 2, "--out", "out", ranks=1)
     output = capsys.readouterr().out
-    assert "already finished 2 epochs, so nothing was trained" in output
+    assert "already finished --epochs 2, so nothing was trained" in output
     assert "accuracy" not in output
     assert set(files_in("out")) == set(before)
     for result in ("best.pt", "metrics.jsonl", "model.pt", "snapshot.pt"):
