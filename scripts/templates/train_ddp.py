@@ -83,7 +83,7 @@ IGNORE_INDEX = -100  # A target with this label counts in neither the loss nor t
 
 def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return the mean loss of a batch."""
-    # For regression: return F.mse_loss(outputs, targets.view_as(outputs))
+    # For regression, replace the body with: return F.mse_loss(outputs, targets.view_as(outputs))
     if outputs.shape[1] == 1:
         raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
     loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
@@ -94,7 +94,7 @@ METRIC_NAME = "accuracy"
 
 
 def compute_metric(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
-    """Return a batch's sum and count. The metric is the sum of all sums over that of all counts."""
+    """Return a batch's sum and count. The metric is the total sum divided by the total count."""
     # For regression: return (outputs - targets.view_as(outputs)).abs().sum(), targets.numel()
     counted = targets != IGNORE_INDEX
     correct = counted & (outputs.argmax(dim=1) == targets)
@@ -111,7 +111,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=0.03, help="the learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="runs/train_ddp", help="the output folder")
-    parser.add_argument("--workers", type=int, help="loader processes per rank; 0 on a CPU")
+    parser.add_argument("--workers", type=int, help="per rank; by default 0 on a CPU")
     parser.add_argument("--log-every", type=positive_int, default=50, help="steps within an epoch")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")

@@ -113,7 +113,7 @@ IGNORE_INDEX = -100  # A target with this label counts in neither the loss nor t
 
 def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return the mean loss of a batch."""
-    # For regression: return F.mse_loss(outputs, targets.view_as(outputs))
+    # For regression, replace the body with: return F.mse_loss(outputs, targets.view_as(outputs))
     if outputs.shape[1] == 1:
         raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
     loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
@@ -125,7 +125,7 @@ HIGHER_IS_BETTER = True  # This decides which epoch's weights are kept in best.p
 
 
 def compute_metric(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
-    """Return a batch's sum and count. The metric is the sum of all sums over that of all counts."""
+    """Return a batch's sum and count. The metric is the total sum divided by the total count."""
     # For regression: return (outputs - targets.view_as(outputs)).abs().sum(), targets.numel()
     counted = targets != IGNORE_INDEX
     correct = counted & (outputs.argmax(dim=1) == targets)
@@ -142,11 +142,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=0.03, help="the initial learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="runs/train_resumable", help="the run's folder")
-    parser.add_argument("--workers", type=int, help="loader processes per rank; 0 on a CPU")
+    parser.add_argument("--workers", type=int, help="per rank; by default 0 on a CPU")
     parser.add_argument("--log-every", type=positive_int, default=50, help="steps within an epoch")
-    parser.add_argument(
-        "--save-every", type=positive_int, default=500, help="steps within an epoch"
-    )
+    parser.add_argument("--save-every", type=positive_int, default=500, help="steps within an epoch")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
@@ -278,7 +276,11 @@ SNAPSHOT_FORMAT = 2
 
 
 class TrainState:
-    """What a snapshot holds. Add any state of your own, such as a moving average, to this class."""
+    """What a snapshot holds. Add any state of your own to state_dict and load_state_dict.
+
+    A resumed run builds everything as a new run does, loads this state, and skips the epoch's first
+    `step` batches. It then has the same samples and random numbers as an uninterrupted run.
+    """
 
     def __init__(
         self,
@@ -345,7 +347,7 @@ def load_snapshot(out: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
     snapshot = read_snapshot(path) if path.exists() else None
 
     # The nodes may not share a disk, so all ranks take the newest snapshot that any of them sees.
-    positions = gather_from_ranks(snapshot["progress"] if snapshot else ())
+    positions = gather_from_ranks(snapshot["progress"] if snapshot else ())  # () sorts first.
     objects = [snapshot]
     dist.broadcast_object_list(objects, src=positions.index(max(positions)))
     snapshot = objects[0]
@@ -560,7 +562,7 @@ class MetricsLogger:
         self.loss_sum += loss.detach()  # Reading it here would wait for the GPU at every step.
 
     def reduce_and_log(self) -> None:
-        """Every rank must call this. It stops the job if the loss is not finite."""
+        """Log the ranks' mean loss, and add it to the epoch's sum. Exit if it is not finite."""
         if self.steps == 0:
             return
         local_sums = [self.loss_sum.item(), self.samples, self.data_wait]

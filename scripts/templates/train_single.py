@@ -66,7 +66,7 @@ IGNORE_INDEX = -100  # A target with this label counts in neither the loss nor t
 
 def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return the mean loss of a batch."""
-    # For regression: return F.mse_loss(outputs, targets.view_as(outputs))
+    # For regression, replace the body with: return F.mse_loss(outputs, targets.view_as(outputs))
     if outputs.shape[1] == 1:
         raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
     loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
@@ -77,7 +77,7 @@ METRIC_NAME = "accuracy"
 
 
 def compute_metric(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
-    """Return a batch's sum and count. The metric is the sum of all sums over that of all counts."""
+    """Return a batch's sum and count. The metric is the total sum divided by the total count."""
     # For regression: return (outputs - targets.view_as(outputs)).abs().sum(), targets.numel()
     counted = targets != IGNORE_INDEX
     correct = counted & (outputs.argmax(dim=1) == targets)

@@ -53,7 +53,8 @@ def test_the_template_on_two_nodes_with_the_static_rendezvous():
     for rank in range(4):
         assert f"Rank {rank} of 4 on host{rank // 2}: cpu, gloo" in output
     assert "Epoch 0 | Steps: 32" in output and accuracy(output) >= 0.75
-    assert [path.parts[0] for path in Path().glob("host?/runs/*/*")] == ["host0"]
+    written = sorted((path.parts[0], path.name) for path in Path().glob("host?/runs/*/*"))
+    assert written == [("host0", ".lock"), ("host0", "model.pt")]
 
 
 @pytest.mark.slow
