@@ -112,7 +112,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="runs/train_ddp", help="the output folder")
     parser.add_argument("--workers", type=int, help="per rank; by default 0 on a CPU")
-    parser.add_argument("--log-every", type=positive_int, default=50, help="steps within an epoch")
+    parser.add_argument("--log-every", type=positive_int, default=50, help="in steps, per epoch")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     return parser.parse_args(argv)
