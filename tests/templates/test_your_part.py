@@ -60,7 +60,7 @@ def build_data():
 
 @pytest.mark.parametrize("name", ALL)
 def test_the_commented_lines_switch_to_regression(name, capsys):
-    script = with_your_part(name, REGRESSION, uncomment="For regression: ")
+    script = with_your_part(name, REGRESSION, uncomment="For regression.*?: ")
     on_warm_ranks(script, "--epochs", 4, "--batch-size", 8, "--out", "out", ranks=ranks_for(name))
     outputs, targets = saved_outputs_and_targets(script)
     error = (outputs[:, 0] - targets).abs().mean().item()
