@@ -136,6 +136,7 @@ def test_a_kill_during_a_save_keeps_the_previous_snapshot():
     assert_equals_uninterrupted_run()
 
 
+@pytest.mark.slow
 def test_a_failure_in_evaluation_loses_no_training(capsys):
     script = write_script(data=AUGMENTED_DATA + "compute_metric = None\n")
     assert "not callable" in error_on_warm_ranks(script, *EPOCHS, "--out", "out")

@@ -74,7 +74,7 @@ def stop_with(signal_name, receiver, capsys, name=RESUMABLE, data=AUGMENTED_DATA
 @pytest.mark.parametrize(
     "signal_name, receiver",
     [
-        ("SIGINT", "one rank"),
+        slow("SIGINT", "one rank"),
         slow("SIGINT", "one worker"),
         slow("SIGINT", "every process"),
         slow("SIGTERM", "one worker"),  # The tests of resuming send SIGTERM to one rank.
