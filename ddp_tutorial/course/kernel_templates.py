@@ -96,7 +96,7 @@ def export_template(name: str, folder: str | Path) -> str:
 def check_not_redefined(name: str, history: list[str]) -> None:
     """Reject a function whose last definition in the kernel is not the one that the file gets."""
     parts = latest_parts(name, history)
-    exported_from = {}
+    exported_from: dict[str, int] = {}
     for number in sorted(parts):
         exported_from |= dict.fromkeys(definitions_in(parts[number].code), number)
     outline = last_outline(name, history)

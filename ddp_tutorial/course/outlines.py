@@ -58,7 +58,7 @@ def split_definitions(code: str, names: Sequence[str]) -> dict[str, str]:
     A constant, or a helper that a learner has added, therefore moves with the next definition.
     """
     lines = code.split("\n")
-    ends = {}
+    ends: dict[str, int] = {}
     for node in ast.parse(code).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in names:
             ends.pop(node.name, None)  # If a name is defined twice, its later position counts.
@@ -77,7 +77,7 @@ def inherited_definitions(outline: Outline, base_text: str) -> dict[str, str]:
     # The guard must go even if a learner has edited it, or it would start training in the kernel.
     without_guard = base_text.partition("\nif __name__ ==")[0]
     _header, *sections = SECTION_TITLE.split(without_guard)
-    blocks = {}
+    blocks: dict[str, str] = {}
     for section in sections:
         blocks |= split_definitions(section, [*outline.definitions, *outline.removed])
     return {name: code for name, code in blocks.items() if name not in outline.removed}

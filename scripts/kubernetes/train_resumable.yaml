@@ -101,51 +101,102 @@ metadata:
 # The script, which the pods see under /files.
 data:
   train_resumable.py: |
-    """Train with DDP, and carry on after a kill or a signal: run the same command again.
+    """Train a model with DDP, and resume after a crash or a signal by running the same command again.
 
-    One GPU:    python train_resumable.py --epochs 5
-    One node:   torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 train_resumable.py
-    Two nodes:  on each, with N = 0 or 1, node 0's address as NODE_0, and the same data and flags:
-        torchrun --nnodes=2 --nproc-per-node=2 --node-rank=N --master-addr=NODE_0 train_resumable.py
-    Give torchrun --max-restarts=3 to outlive a dead rank. It passes on SIGTERM, and SIGUSR1 too if
-    you give it --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1.
+    One GPU:
+        python train_resumable.py --precision bf16
+    One node, with a rank for each GPU:
+        torchrun --standalone --nproc-per-node=gpu train_resumable.py --precision bf16
+    Two nodes (run this on each, with N = 0 or 1, and node 0's address as NODE_0):
+        torchrun --nnodes=2 --nproc-per-node=gpu --node-rank=N --master-addr=NODE_0 \\
+            train_resumable.py --precision bf16
+    Two ranks on a laptop:
+        torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 train_resumable.py --device cpu
 
-    On 1 or 2 ranks a resumed run equals an unbroken one bit for bit (on GPUs, with deterministic
-    algorithms). On more it has the same batches and noise, but its first step rounds differently.
-    The saved optimizer and schedule win over edits to the code: for new ones, change --out.
+    Ctrl-C, SIGTERM and SIGUSR1 save a snapshot and stop the job. With --max-restarts=3, torchrun also
+    resumes it after a rank has died. The folder --out receives:
+        snapshot.pt    everything that is needed to resume
+        best.pt        the weights from the epoch with the best metric
+        model.pt       the final weights
+        metrics.jsonl  the loss, learning rate, throughput, time waiting for data and peak memory
 
-    Left out: mixed precision; NumPy's generator, unless --workers is 1 or more; a quick resume (the
-    epoch's earlier batches are read again); checking the snapshot's bytes; and saving on a SIGTERM
-    that is sent to the loader's workers too, as Slurm's is. Ask Slurm for SIGUSR1.
+    To train your own model, edit "Your part". Each sample must be an (input, target) pair of tensors
+    or numbers. The rest of the file is in order of importance:
+        Training                      the loop, starting at train()
+        Snapshots                     what is saved, and how it is loaded
+        Setting up the process group  main(), and how each rank gets its GPU
+        Loading data                  how a resumed epoch skips the batches that are done
+    The sections after those are logging and safeguards. You do not need to read them.
+
+    If the nodes cannot connect, set GLOO_SOCKET_IFNAME to their network interface, such as eth0.
+    Left out: gradient accumulation.
     """
 
+    from __future__ import annotations
+
     import argparse
+    import io
+    import itertools
+    import json
+    import math
+    import multiprocessing
     import os
     import random
+    import resource
     import signal
+    import socket
+    import sys
+    import threading
+    import time
+    import zipfile
+    from collections.abc import Iterable, Iterator
+    from contextlib import contextmanager, nullcontext, suppress
     from datetime import timedelta
     from pathlib import Path
+    from typing import Any
 
+    import numpy as np
     import torch
     import torch.distributed as dist
-    import torch.distributed.nn  # Before any group exists, or gloo can crash as Python exits.
-    from torch import nn
+    import torch.distributed.nn  # Imported before any process group exists, or gloo can crash at exit.
+    import torch.nn.functional as F
+    from filelock import FileLock, Timeout
+    from torch import Tensor, nn
+    from torch.amp import GradScaler
     from torch.distributed.elastic.multiprocessing.errors import record
     from torch.nn.parallel import DistributedDataParallel
-    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import ExponentialLR, LRScheduler
+    from torch.utils.data import (
+        BatchSampler,
+        DataLoader,
+        Dataset,
+        DistributedSampler,
+        Sampler,
+        TensorDataset,
+        default_collate,
+        get_worker_info,
+    )
+
+    # ----- Your part ----------------------------------------------------------------------------------
 
 
-    def build_model():
-        """Replace with your own: any module that gives a score for each of two or more classes."""
+    def build_model() -> nn.Module:
+        """Return your model. This one outputs a logit for each of ten classes."""
+        # For a pretrained CNN, in the memory layout that is fastest on a GPU:
+        # model = timm.create_model("resnet18", pretrained=True, num_classes=10)
+        # return model.to(memory_format=torch.channels_last)
         return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 128), nn.GELU(), nn.Linear(128, 10))
 
 
-    def build_data():
-        """Replace with your own training and test sets of (input, label). Give any split a seed."""
-        # For Fashion-MNIST, unzip its four files into data/FashionMNIST/raw, and use these lines:
+    def build_data() -> tuple[Dataset, Dataset]:
+        """Return your training set and test set of (input, target) pairs. Give any split a seed."""
+        # For Fashion-MNIST:
         # from torchvision import datasets, transforms
-        # options = {"root": "data", "transform": transforms.ToTensor()}
-        # return datasets.FashionMNIST(**options), datasets.FashionMNIST(**options, train=False)
+        # to_tensor = transforms.ToTensor()
+        # train_set = datasets.FashionMNIST("data", train=True, transform=to_tensor, download=True)
+        # test_set = datasets.FashionMNIST("data", train=False, transform=to_tensor, download=True)
+        # return train_set, test_set
         generator = torch.Generator().manual_seed(0)
         labels = torch.randint(10, (5096,), generator=generator)
         patterns = 0.12 * torch.randn(10, 1, 28, 28, generator=generator)  # A faint one for each class.
@@ -153,189 +204,879 @@ data:
         return TensorDataset(images[:4096], labels[:4096]), TensorDataset(images[4096:], labels[4096:])
 
 
-    def parse_args(argv):
+    def build_optimizer(model: nn.Module, args: argparse.Namespace) -> tuple[Optimizer, LRScheduler]:
+        """Return your optimizer and its learning-rate scheduler, which is stepped once per epoch."""
+        optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9)
+        scheduler = ExponentialLR(optimizer, gamma=0.9)
+        return optimizer, scheduler
+
+
+    IGNORE_INDEX = -100  # A target with this label counts in neither the loss nor the metric.
+
+
+    def compute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean loss of a batch."""
+        # For regression, replace the body with: return F.mse_loss(outputs, targets.view_as(outputs))
+        if outputs.shape[1] == 1:
+            raise ValueError("Cross-entropy of a single logit is always 0. Edit compute_loss().")
+        loss = F.cross_entropy(outputs, targets, ignore_index=IGNORE_INDEX)
+        return torch.where((targets != IGNORE_INDEX).any(), loss, 0.0)  # A mean of nothing is NaN.
+
+
+    METRIC_NAME = "accuracy"
+    HIGHER_IS_BETTER = True  # This decides which epoch's weights are kept in best.pt.
+
+
+    def compute_metric(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
+        """Return a batch's sum and count. The metric is the total sum divided by the total count."""
+        # For regression: return (outputs - targets.view_as(outputs)).abs().sum(), targets.numel()
+        counted = targets != IGNORE_INDEX
+        correct = counted & (outputs.argmax(dim=1) == targets)
+        return correct.sum(), counted.sum()
+
+
+    # ----- Flags --------------------------------------------------------------------------------------
+
+
+    def parse_args(argv: list[str] | None) -> argparse.Namespace:
         parser = argparse.ArgumentParser()
-        parser.add_argument("--epochs", type=int, default=5)
-        parser.add_argument("--batch-size", type=int, default=32, help="for each rank")
-        parser.add_argument("--lr", type=float, default=0.03)
+        parser.add_argument("--epochs", type=positive_int, default=5)
+        parser.add_argument("--batch-size", type=positive_int, default=32, help="per rank")
+        parser.add_argument("--lr", type=float, default=0.03, help="the initial learning rate")
         parser.add_argument("--seed", type=int, default=0)
-        parser.add_argument("--out", type=Path, default="runs/train_resumable")
-        parser.add_argument("--workers", type=int, default=0, help="loader processes for each rank")
-        parser.add_argument("--save-every", type=int, default=500, help="steps within an epoch")
+        parser.add_argument("--out", type=Path, default="runs/train_resumable", help="the run's folder")
+        parser.add_argument("--workers", type=int, help="per rank; by default 0 on a CPU")
+        parser.add_argument("--log-every", type=positive_int, default=50, help="in steps, per epoch")
+        parser.add_argument("--save-every", type=positive_int, default=500, help="in steps, per epoch")
+        parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+        parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+        parser.add_argument("--compile", action="store_true", help="use torch.compile")
         return parser.parse_args(argv)
 
 
-    def join_group():
-        """Meet the other ranks, and return this rank's device."""
-        timeout = timedelta(minutes=10)  # How long a rank waits for the others before it raises.
-        if "WORLD_SIZE" in os.environ:
-            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        else:  # Started with plain python: a job of one rank.
-            store, rank, size = dist.HashStore(), 0, 1
-        # torchrun keeps its store across restarts. A new prefix hides the dead ranks' addresses.
-        board = dist.PrefixStore(f"start {store.add('starts', 0)}", store)
-        store.delete_key("exception_dump")  # A dead attempt's alarm, on which NCCL would end this one.
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        board.set(f"gpu {rank}", str(gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-        device, backend = torch.device("cpu"), "gloo"
-        if b"False" not in board.multi_get([f"gpu {peer}" for peer in range(size)]):  # Waits for all.
-            device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus), "nccl"
-            torch.cuda.set_device(device)
-        place = {"rank": rank, "world_size": size, "device_id": device if backend == "nccl" else None}
-        dist.init_process_group(backend, store=board, timeout=timeout, **place)
-        store.add("starts", 1)  # Every rank has read the old number by now.
-        print(f"Rank {rank} of {size} on {os.uname().nodename}: {device}, {backend}\n", end="")
-        return device
+    def positive_int(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+        return int(text)
 
 
-    @torch.no_grad()
-    def evaluate(model, test_set, batch_size, device):
-        """Count the right answers, and all answers. Every rank calls it, with the bare model."""
-        model.eval()  # If you train on afterwards, call model.train() first.
-        for buffer in model.buffers():  # BatchNorm's statistics differ by rank. Rank 0's are saved.
-            dist.broadcast(buffer, src=0)
-        # No DistributedSampler here: it repeats samples to make the shares equal.
-        mine = range(dist.get_rank(), len(test_set), dist.get_world_size())
-        right = total = 0
-        for inputs, labels in DataLoader(test_set, batch_size, sampler=mine):
-            right += (model(inputs.to(device)).argmax(dim=1).cpu() == labels).sum().item()
-            total += labels.numel()
-        return sum_over_ranks([right, total], device)
+    # ----- Training -----------------------------------------------------------------------------------
 
 
-    def epoch_batches(train_set, epoch, args):
-        sampler = DistributedSampler(train_set, seed=args.seed, drop_last=True)
-        sampler.set_epoch(epoch)  # Or every epoch has the same order.
-        # Workers draw their seeds from this generator, so a replayed epoch gives the same batches.
-        seed = (args.seed + epoch) * dist.get_world_size() + dist.get_rank()
-        options = {"generator": torch.Generator().manual_seed(seed), "num_workers": args.workers}
-        # Full batches only: BatchNorm can fail on a last batch of one.
-        options.update(batch_size=args.batch_size, drop_last=True, worker_init_fn=shield_worker)
-        return iter(DataLoader(train_set, sampler=sampler, **options))
+    def train(args: argparse.Namespace, device: torch.device) -> bool:
+        """Return True if the run has finished, and False if a signal has stopped it."""
+        # Build the data, the model and the optimizer.
+        seed_everything(args.seed)  # The same on every rank, so that a random split is too.
+        with rank_0_first():
+            train_set, test_set = build_data()
+            model = build_model().to(device)
+        frozen_layers = find_frozen_layers(model)
+        ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        optimizer, scheduler = build_optimizer(model, args)
+        scaler = GradScaler(device.type, enabled=args.precision == "fp16")
+        sampler = ResumableBatchSampler(train_set, args.batch_size, args.seed)
+        train_loader, test_loader = build_loaders(train_set, test_set, sampler, args, device)
+        check_ranks_agree(args, train_set, test_set)
+        seed_everything(args.seed + 1 + dist.get_rank())  # Each rank draws its own dropout masks.
 
+        # Resume, if --out has a snapshot of this same run.
+        state = TrainState(model, optimizer, scheduler, scaler, device)
+        state.settings = describe_run(state, train_set, args)
+        if snapshot := load_snapshot(args.out, state.settings):
+            warm_up_ddp(ddp_model, train_set, args, device)
+            state.load_state_dict(snapshot)
+            log(f"Resuming from {args.out}/snapshot.pt at epoch {state.epoch}, step {state.step}")
+            del snapshot  # It holds a second copy of the model.
+        if state.epoch >= args.epochs:
+            log(f"This run has already finished --epochs {args.epochs}, so nothing was trained.")
+            log("Raise --epochs to continue it, or change --out to start a new run.")
+            return True
 
-    def train(args, device):
-        rank, size = dist.get_rank(), dist.get_world_size()
-        stop_signals = []  # A handler only takes note: a rank that left alone would strand the rest.
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda number, _frame: stop_signals.append(number))
-        torch.manual_seed(args.seed)  # The same on every rank, so that random_split is too.
-        random.seed(args.seed)
-        train_set, test_set = build_data()
-        model = build_model().to(device)
-        ddp_model = DistributedDataParallel(model)
-        torch.manual_seed(args.seed + 1 + rank)  # From here on, each rank has noise of its own.
-        random.seed(args.seed + 1 + rank)
-        optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.9)
+        # Train, evaluate and save, one epoch at a time.
+        if args.compile:
+            model.compile()  # This is torch.compile in place, so the state_dict keeps its keys.
+        logger = MetricsLogger(state, args.out / "metrics.jsonl")
+        stop = StopRequest()
+        for epoch in range(state.epoch, args.epochs):
+            model.train()
+            frozen_layers.eval()  # Undo train() for any layers that you have frozen.
+            sampler.set_epoch(epoch, first_step=state.step)
+            train_one_epoch(ddp_model, train_loader, state, logger, stop, args)
+            save_snapshot(state, args.out)  # Save before evaluating, which may be slow or may fail.
+            if stop.requested_on_any_rank():
+                return False
 
-        path = args.out / "snapshot.pt"
-        parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-        settings = {"global batch": args.batch_size * size, "lr": args.lr, "seed": args.seed}
-        settings.update(samples=len(train_set), format=1)
-        (first_epoch, step, loss_sum), generators = load_snapshot(path, parts, settings)
-
-        for epoch in range(first_epoch, args.epochs):
-            batches = epoch_batches(train_set, epoch, args)
-            for _ in range(step):  # On resuming, pass over the batches that are done.
-                next(batches)
-            if epoch == first_epoch and rank < len(generators):  # Only now: a replay may draw.
-                restore_generators(*generators[rank], device)
-            for inputs, labels in batches:
-                optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(ddp_model(inputs.to(device)), labels.to(device))
-                loss.backward()  # DDP averages the gradients in here.
-                optimizer.step()
-                mean_loss, stop = sum_over_ranks([loss.item() / size, len(stop_signals)], device)
-                step, loss_sum = step + 1, loss_sum + mean_loss
-                if stop or step % args.save_every == 0:
-                    save_snapshot(path, parts, settings, (epoch, step, loss_sum), device)
-                if stop:
-                    return False
-            if step == 0:
-                raise SystemExit("The samples do not fill one step. Lower --batch-size.")
-            if rank == 0:
-                print(f"Epoch {epoch} | Steps: {step} | Loss: {loss_sum / step:.4f}")
+            total, count = evaluate(model, test_loader, args.precision, device)
+            logger.log_epoch(total, count)
+            save_if_best(state, total, count, args.out / "best.pt")
+            if epoch + 1 == args.epochs and dist.get_rank() == 0:
+                save_model(model, args.out / "model.pt")
             scheduler.step()
-            step, loss_sum = 0, 0.0
-            save_snapshot(path, parts, settings, (epoch + 1, step, loss_sum), device)
-
-        if rank == 0:
-            save_atomically(model.cpu().state_dict(), args.out / "model.pt")
-        right, total = evaluate(model.to(device), test_set, args.batch_size, device)
-        if rank == 0:
-            print(f"Test accuracy: {right / total:.4f} ({right:.0f}/{total:.0f})")
+            state.start_next_epoch()
+            save_snapshot(state, args.out)  # Save again, so that a resumed run does not evaluate twice.
+        log(format_metric(total, count))
         return True
 
 
-    def save_snapshot(path, parts, settings, progress, device):
-        cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-        generators = from_all_ranks((random.getstate(), torch.get_rng_state(), cuda))
+    def train_one_epoch(
+        ddp_model: nn.Module,
+        loader: DataLoader,
+        state: TrainState,
+        logger: MetricsLogger,
+        stop: StopRequest,
+        args: argparse.Namespace,
+    ) -> None:
+        """Train until the epoch ends, or until a signal asks the job to stop."""
+        optimizer, scaler, device = state.optimizer, state.scaler, state.device
+        for inputs, targets in logger.time_loading(loader):
+            inputs = inputs.to(device, non_blocking=True)
+            targets = targets.to(device, non_blocking=True)
+
+            optimizer.zero_grad()
+            with autocast(args.precision, device):
+                loss = compute_loss(ddp_model(inputs), targets)
+            scaler.scale(loss).backward()  # DDP averages the gradients during the backward pass.
+            scaler.step(optimizer)  # Unless the precision is fp16, this is just optimizer.step().
+            scaler.update()
+
+            state.step += 1  # It counts from 0 in each epoch.
+            logger.add_step(loss, len(inputs))
+
+            # These calls communicate, so do not put them under `if rank == 0`.
+            if stop.requested_on_any_rank():
+                break  # train() saves the snapshot.
+            if state.step % args.log_every == 0 or state.step % args.save_every == 0:
+                logger.reduce_and_log()  # It exits if the loss is NaN, so that NaN is never saved.
+            if state.step % args.save_every == 0:
+                save_snapshot(state, args.out)
+        logger.reduce_and_log()
+
+
+    @torch.no_grad()
+    def evaluate(
+        model: nn.Module, loader: DataLoader, precision: str, device: torch.device
+    ) -> tuple[float, float]:
+        """Return the metric's sum and count. Every rank must call this, with the unwrapped model."""
+        model.eval()
+        for buffer in model.buffers():  # BatchNorm's statistics differ by rank, and rank 0's are saved.
+            dist.broadcast(buffer, src=0)
+        totals = torch.zeros(2, dtype=torch.float64, device=device)
+        for inputs, targets in loader:
+            with autocast(precision, device):
+                outputs = model(inputs.to(device, non_blocking=True))
+                batch_sum, batch_count = compute_metric(outputs, targets.to(device, non_blocking=True))
+            totals[0] += batch_sum
+            totals[1] += batch_count
+        dist.all_reduce(totals)
+        total, count = totals.tolist()
+        return require_finite(total, METRIC_NAME), count
+
+
+    # ----- Snapshots ----------------------------------------------------------------------------------
+
+
+    SNAPSHOT_FORMAT = 2
+
+
+    class TrainState:
+        """What a snapshot holds. Add any state of your own to state_dict and load_state_dict.
+
+        A resumed run builds everything as a new run does, loads this state, and skips the epoch's first
+        `step` batches. It then has the same samples and random numbers as an uninterrupted run.
+        """
+
+        def __init__(
+            self,
+            model: nn.Module,
+            optimizer: Optimizer,
+            scheduler: LRScheduler,
+            scaler: GradScaler,
+            device: torch.device,
+        ) -> None:
+            self.model = model
+            self.optimizer = optimizer
+            self.scheduler = scheduler
+            self.scaler = scaler
+            self.device = device
+            self.settings: dict[str, Any] = {}  # What must not change when the run is resumed.
+            self.epoch = 0
+            self.step = 0  # The number of steps that are done in this epoch.
+            self.loss_sum = 0.0  # The sum of those steps' losses.
+            self.best_score: float | None = None
+
+        def start_next_epoch(self) -> None:
+            self.epoch += 1
+            self.step = 0
+            self.loss_sum = 0.0
+
+        def state_dict(self) -> dict[str, Any]:
+            """Every rank must call this, because it gathers their RNG states."""
+            return {
+                "format": SNAPSHOT_FORMAT,
+                "settings": self.settings,
+                "model": self.model.state_dict(),
+                "optimizer": self.optimizer.state_dict(),
+                "scheduler": self.scheduler.state_dict(),
+                "scaler": self.scaler.state_dict(),
+                "progress": (self.epoch, self.step, self.loss_sum),
+                "best_score": self.best_score,
+                "rng_states": gather_from_ranks(get_rng_state(self.device)),
+            }
+
+        def load_state_dict(self, snapshot: dict[str, Any]) -> None:
+            self.model.load_state_dict(snapshot["model"])
+            self.optimizer.load_state_dict(snapshot["optimizer"])
+            self.scheduler.load_state_dict(snapshot["scheduler"])
+            self.scaler.load_state_dict(snapshot["scaler"])
+            self.epoch, self.step, self.loss_sum = snapshot["progress"]
+            self.best_score = snapshot["best_score"]
+            if dist.get_rank() < len(snapshot["rng_states"]):  # The job may have more ranks now.
+                set_rng_state(snapshot["rng_states"][dist.get_rank()], self.device)
+
+
+    def save_snapshot(state: TrainState, out: Path) -> None:
+        """Every rank must call this, although only rank 0 writes."""
+        snapshot = state.state_dict()
         if dist.get_rank() == 0:
-            snapshot = {name: part.state_dict() for name, part in parts.items()}
-            snapshot.update(settings=settings, progress=progress, generators=generators)
-            save_atomically(snapshot, path)
-        dist.barrier()  # Nobody exits before the file is whole.
+            require_finite_weights(state.model)
+            require_finite_optimizer(state.optimizer)
+            save_atomically(snapshot, out / "snapshot.pt")
+        dist.barrier()  # No rank may exit before the file is complete.
 
 
-    def restore_generators(python, cpu, cuda, device):
-        random.setstate(python)
-        torch.set_rng_state(cpu)
-        if cuda is not None and device.type == "cuda":
-            torch.cuda.set_rng_state(cuda, device)
+    def load_snapshot(out: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the snapshot to resume from, or None for a new run. Every rank must call this."""
+        path = out / "snapshot.pt"
+        snapshot = read_snapshot(path) if path.exists() else None
+
+        # The nodes may not share a disk, so all ranks take the newest snapshot that any of them sees.
+        positions = gather_from_ranks(snapshot["progress"] if snapshot else ())  # () sorts first.
+        objects = [snapshot]
+        dist.broadcast_object_list(objects, src=positions.index(max(positions)))
+        snapshot = objects[0]
+
+        if snapshot is not None:
+            require_same_settings(snapshot["settings"], settings, path)
+        elif dist.get_rank() == 0:  # Any results in the folder are another run's, so set them aside.
+            rename_existing(out / "best.pt")
+            rename_existing(out / "metrics.jsonl")
+        return snapshot
 
 
-    def load_snapshot(path, parts, settings):
-        """Restore `parts`. Returns (epoch, step, sum of its losses), and each rank's generators."""
-        snapshot = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
-        # Nodes may not share a disk, so all ranks take the newest snapshot that any of them sees.
-        places = from_all_ranks(snapshot.get("progress", ()))
-        newest, parcel = max(places), [snapshot]
-        dist.broadcast_object_list(parcel, src=places.index(newest))
-        if not (snapshot := parcel[0]):
-            return (0, 0, 0.0), []
-        if (saved := snapshot.get("settings")) != settings:
-            raise SystemExit(f"{path} is for {saved}, not {settings}. Match it, or change --out.")
-        for name, part in parts.items():
-            part.load_state_dict(snapshot[name])
+    def get_rng_state(device: torch.device) -> dict[str, Any]:
+        algorithm, keys, *position = np.random.get_state()
+        return {
+            "python": random.getstate(),
+            "numpy": (algorithm, np.asarray(keys).tolist(), *position),  # torch.load rejects arrays.
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        }
+
+
+    def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
+        random.setstate(rng_state["python"])
+        np.random.set_state(rng_state["numpy"])
+        torch.set_rng_state(rng_state["torch"])
+        if device.type == "cuda" and rng_state["cuda"] is not None:
+            torch.cuda.set_rng_state(rng_state["cuda"], device)
+
+
+    # ----- Setting up the process group ---------------------------------------------------------------
+
+
+    @record  # If a rank fails, torchrun's final report shows its traceback.
+    def main(argv: list[str] | None = None) -> None:
+        args = parse_args(argv)
+        device = choose_device(args.device)
+        configure_workers(args, device)
+        init_distributed(device)
+        with lock_folder(args.out) if dist.get_rank() == 0 else nullcontext():
+            finished = train(args, device)
+        dist.destroy_process_group()  # Only after train() has freed DDP, or gloo can hang at exit.
+        if not finished:  # Exit with an error, or a scheduler would think that the job is done.
+            raise SystemExit("Stopped by a signal, and saved. Run the same command to resume.")
+
+
+    def choose_device(requested: str) -> torch.device:
+        """Return this rank's GPU. "auto" gives the CPU only if the node has no GPU at all."""
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if requested == "cpu" or (requested == "auto" and gpus == 0):
+            return torch.device("cpu")
+        if gpus == 0:
+            raise SystemExit("torch sees no GPU on this node. Check nvidia-smi, or use --device cpu.")
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if ranks > gpus:
+            raise SystemExit(
+                f"{ranks} ranks on this node but {gpus} GPUs. "
+                f"Use --nproc-per-node={gpus}, or --device cpu."
+            )
+        # Slurm can show each rank only its own GPU, which then has index 0.
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        torch.cuda.set_device(device)
+        # cuDNN times its convolution algorithms on the first batch, and keeps the fastest.
+        torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+        return device
+
+
+    TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also while one downloads.
+
+
+    def init_distributed(device: torch.device) -> None:
+        # CPU tensors go through gloo, so the ranks can agree to stop without waiting for their GPUs.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
+            init_restartable_process_group(backend, device)
+        else:  # Plain python runs a job of one rank.
+            gpu = device if device.type == "cuda" else None
+            store = dist.HashStore()
+            dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=gpu)
+        log_placement(device)
+
+
+    def init_restartable_process_group(backend: str, device: torch.device) -> None:
+        """This is dist.init_process_group(backend), with a workaround for torchrun's --max-restarts.
+
+        torchrun keeps its store across restarts, so new ranks could read the addresses of dead ones.
+        """
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        attempt = store.add("attempts", 0)  # Adding 0 reads the counter.
+        store.delete_key("exception_dump")  # NCCL sets this key on a failure, and aborts if it sees it.
+        with require_same_device_type(device):
+            dist.init_process_group(
+                backend,
+                store=dist.PrefixStore(f"attempt {attempt}", store),
+                rank=rank,
+                world_size=world_size,
+                timeout=TIMEOUT,
+                device_id=device if device.type == "cuda" else None,
+            )
+        store.add("attempts", 1)  # All ranks have connected, so they have all read the old value.
+
+
+    # ----- Loading data -------------------------------------------------------------------------------
+
+
+    def build_loaders(
+        train_set: Dataset,
+        test_set: Dataset,
+        sampler: ResumableBatchSampler,
+        args: argparse.Namespace,
+        device: torch.device,
+    ) -> tuple[DataLoader, DataLoader]:
+        train_loader = DataLoader(
+            SeededDataset(train_set),
+            batch_sampler=sampler,
+            num_workers=args.workers,
+            persistent_workers=args.workers > 0,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=shield_worker,
+            generator=torch.Generator(),  # Otherwise starting the loader changes the global RNG state.
+        )
+        test_loader = DataLoader(
+            test_set,
+            batch_size=args.batch_size,
+            sampler=indices_for_this_rank(test_set),
+            num_workers=args.workers,
+            persistent_workers=args.workers > 0,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=shield_worker,
+            generator=torch.Generator(),
+        )
+        return train_loader, test_loader
+
+
+    def indices_for_this_rank(test_set: Any) -> range:
+        """Split a test set between the ranks. DistributedSampler would pad it with repeated samples."""
+        return range(dist.get_rank(), len(test_set), dist.get_world_size())
+
+
+    class ResumableBatchSampler(Sampler):
+        """Yields a seed and the sample indices for each of this rank's batches, from any step on."""
+
+        def __init__(self, dataset: Dataset, batch_size: int, seed: int) -> None:
+            self.sampler: DistributedSampler = DistributedSampler(dataset, seed=seed, drop_last=True)
+            self.batches = BatchSampler(self.sampler, batch_size, drop_last=True)
+            self.first_step = 0
+            if len(self.batches) == 0:
+                raise SystemExit("The training samples do not fill one step. Lower --batch-size.")
+
+        def set_epoch(self, epoch: int, first_step: int) -> None:
+            self.sampler.set_epoch(epoch)
+            self.first_step = first_step
+
+        def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+            for step, indices in enumerate(self.batches):
+                if step >= self.first_step:  # Skipping indices is free, because nothing is loaded.
+                    seed = hash((self.sampler.seed, self.sampler.epoch, step, self.sampler.rank))
+                    yield seed, indices
+
+
+    class SeededDataset(Dataset):
+        """Loads a batch from the (seed, indices) pair that DataLoader passes on from the sampler.
+
+        A snapshot cannot reach a worker's RNG state, so a worker is seeded afresh for each batch.
+        """
+
+        def __init__(self, dataset: Dataset, always_seed: bool = False) -> None:
+            self.dataset = dataset
+            self.always_seed = always_seed
+
+        def __getitems__(self, seed_and_indices: tuple[int, list[int]]) -> list[Any]:
+            seed, indices = seed_and_indices
+            if self.always_seed or get_worker_info() is not None:
+                seed_everything(seed)
+            if load_batch := getattr(self.dataset, "__getitems__", None):  # Some datasets have this.
+                return load_batch(indices)
+            return [self.dataset[index] for index in indices]
+
+
+    # ----- Logging ------------------------------------------------------------------------------------
+
+
+    class MetricsLogger:
+        """Sums the loss on the device, and reports the steps since its last report."""
+
+        def __init__(self, state: TrainState, path: Path) -> None:
+            self.state = state
+            self.path = path
+            self.reset()
+            if dist.get_rank() == 0 and path.exists():
+                self.drop_records_after_snapshot()
+
+        def reset(self) -> None:
+            self.steps = 0
+            self.samples = 0
+            self.loss_sum = torch.zeros((), dtype=torch.float64, device=self.state.device)
+            self.data_wait = 0.0
+            self.start = time.perf_counter()
+
+        def time_loading(self, batches: Iterable[Any]) -> Iterator[Any]:
+            """Yield the batches, and measure how long the loop waits for them."""
+            self.reset()
+            requested_at = time.perf_counter()
+            for batch in batches:
+                self.data_wait += time.perf_counter() - requested_at
+                yield batch
+                requested_at = time.perf_counter()
+
+        def add_step(self, loss: Tensor, samples: int) -> None:
+            self.steps += 1
+            self.samples += samples
+            self.loss_sum += loss.detach()  # Reading it here would wait for the GPU at every step.
+
+        def reduce_and_log(self) -> None:
+            """Log the ranks' mean loss, and add it to the epoch's sum. Exit if it is not finite."""
+            if self.steps == 0:
+                return
+            local_sums = [self.loss_sum.item(), self.samples, self.data_wait]
+            sums = torch.tensor(local_sums, dtype=torch.float64)
+            dist.all_reduce(sums)
+            loss_sum, samples, data_wait = sums.tolist()
+            world_size = dist.get_world_size()
+            seconds = time.perf_counter() - self.start
+            loss = require_finite(loss_sum / (self.steps * world_size), "loss")
+            self.state.loss_sum += loss_sum / world_size
+            log(f"  step {self.state.step} | loss {loss:.4f} | {samples / seconds:,.0f} samples/s")
+            self.write(
+                step=self.state.step,
+                loss=loss,
+                lr=self.state.optimizer.param_groups[0]["lr"],
+                samples_per_second=samples / seconds,
+                data_wait_fraction=data_wait / (seconds * world_size),
+                peak_memory_bytes=peak_memory_bytes(self.state.device),
+            )
+            self.reset()
+
+        def log_epoch(self, total: float, count: float) -> None:
+            metric = total / count if count else None
+            loss = self.state.loss_sum / self.state.step
+            summary = f"Epoch {self.state.epoch} | Steps: {self.state.step} | Loss: {loss:.4f}"
+            log(summary if metric is None else f"{summary} | {METRIC_NAME}: {metric:.4f}")
+            self.write(epoch_loss=loss, **{f"test_{METRIC_NAME}": metric})
+
+        def write(self, **values: float | None) -> None:
+            if dist.get_rank() == 0:
+                with self.path.open("a") as file:
+                    file.write(json.dumps({"epoch": self.state.epoch, **values}) + "\n")
+
+        def drop_records_after_snapshot(self) -> None:
+            """A resumed run repeats the steps since its snapshot, and must not log them twice."""
+            with self.path.open("rb+") as file:
+                size = 0
+                with suppress(ValueError):  # A crash may have cut the last line short.
+                    for line in file:
+                        values = json.loads(line)
+                        step = values.get("step", math.inf)  # An epoch's summary follows its steps.
+                        if (values["epoch"], step) > (self.state.epoch, self.state.step):
+                            break
+                        size += len(line)
+                file.truncate(size)
+
+
+    def peak_memory_bytes(device: torch.device) -> int:
+        if device.type == "cuda":
+            return torch.cuda.max_memory_allocated(device)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB.
+
+
+    def log(message: str) -> None:
         if dist.get_rank() == 0:
-            print(f"Resuming from {path} at epoch {newest[0]}, step {newest[1]}, with its optimizer")
-        return newest, snapshot["generators"]
+            with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and we still have to save.
+                print(message, flush=True)
 
 
-    def save_atomically(contents, path):
-        with open(f"{path}.partial", "wb") as file:
+    def log_placement(device: torch.device) -> None:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        rank = f"Rank {dist.get_rank()} of {dist.get_world_size()}"
+        # One write, with its newline, so that the lines of different ranks cannot run together.
+        print(f"{rank} on {socket.gethostname()}: {device}, {backend}\n", end="", flush=True)
+
+
+    def format_metric(total: float, count: float) -> str:
+        if count == 0:
+            return "There is no test data, so the model was not evaluated."
+        return f"Test {METRIC_NAME}: {total / count:.4f} ({total:.10g}/{count:.0f})"
+
+
+    # ----- Stopping on a signal -----------------------------------------------------------------------
+
+
+    STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+
+
+    class StopRequest:
+        """Notes a stop signal. A rank that exited by itself would leave the others waiting for it."""
+
+        def __init__(self) -> None:
+            self.requested = False
+            self.launcher_pid = os.getppid()
+            for signum in STOP_SIGNALS:
+                signal.signal(signum, self.handle_signal)
+            if sys.platform == "linux":  # This protects a new worker until it has run shield_worker().
+                os.register_at_fork(
+                    before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+                    after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+                )
+
+        def handle_signal(self, _signum: int, _frame: object) -> None:
+            self.requested = True
+
+        def requested_on_any_rank(self) -> bool:
+            """Every rank must call this, and they all get the same answer."""
+            # By default SIGUSR1 kills torchrun, which leaves this rank with another parent process.
+            if dist.is_torchelastic_launched() and os.getppid() != self.launcher_pid:
+                self.requested = True
+            requests = torch.tensor(int(self.requested))
+            dist.all_reduce(requests)
+            return bool(requests)
+
+
+    def shield_worker(_worker_id: int) -> None:
+        """Keep a loader worker alive through a stop signal, so that its rank can finish and save."""
+        rank_pid = os.getppid()
+
+        def forward_signals() -> None:
+            while (received := signal.sigwaitinfo(STOP_SIGNALS)).si_pid != rank_pid:
+                os.kill(rank_pid, received.si_signo)
+            os._exit(0)  # The signal came from the rank itself, which is shutting its workers down.
+
+        if sys.platform == "linux":
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            threading.Thread(target=forward_signals, daemon=True).start()
+        else:
+            os.setpgrp()  # Leave the process group that torchrun and Ctrl-C signal.
+
+
+    # ----- Saving files safely ------------------------------------------------------------------------
+
+
+    def save_if_best(state: TrainState, total: float, count: float, path: Path) -> None:
+        if count == 0:
+            return
+        score = total / count if HIGHER_IS_BETTER else -total / count
+        if state.best_score is None or score > state.best_score:
+            state.best_score = score
+            if dist.get_rank() == 0:
+                save_atomically(cpu_weights(state.model), path)
+
+
+    def save_model(model: nn.Module, path: Path) -> None:
+        weights = cpu_weights(model)
+        rename_existing(path)
+        save_atomically(weights, path)
+
+
+    def cpu_weights(model: nn.Module) -> dict[str, Tensor]:
+        """Copy the state_dict to the CPU, so that it loads anywhere. Tied weights stay tied."""
+        require_finite_weights(model)
+        file = io.BytesIO()
+        torch.save(model.state_dict(), file)
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=False)
+
+
+    def rename_existing(path: Path) -> None:
+        """Rename an existing model.pt to model.1.pt, or to the next free number."""
+        if path.exists():
+            names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+            new_path = next(name for name in names if not name.exists())
+            path.rename(new_path)
+            log(f"Kept the earlier {path.name} as {new_path}")
+
+
+    def save_atomically(contents: Any, path: Path) -> None:
+        """Save to a temporary file and rename it, so that a crash never leaves half a file."""
+        partial_path = path.with_name(f"{path.name}.partial")
+        with partial_path.open("wb") as file:
             torch.save(contents, file)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(f"{path}.partial", path)  # A crash leaves the whole old file, or the whole new one.
+        partial_path.replace(path)
 
 
-    def shield_worker(_worker_id):
-        os.setpgrp()  # torchrun signals a rank's whole process group, which would kill its workers.
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends this one to every process.
+    @contextmanager
+    def lock_folder(out: Path) -> Iterator[None]:
+        """Create the output folder, and keep other jobs out of it for as long as this one lives."""
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(out / ".lock").acquire(timeout=10)  # A killed job needs time to let go.
+        except Timeout:
+            raise SystemExit(f"Another job is writing to {out}. Change --out.") from None
+        with lock:
+            yield
 
 
-    def sum_over_ranks(numbers, device):
-        totals = torch.tensor(numbers, dtype=torch.float64, device=device)
-        dist.all_reduce(totals)
-        return totals.tolist()
+    # ----- Refusing a damaged snapshot, or another run's ----------------------------------------------
 
 
-    def from_all_ranks(value):
+    def read_snapshot(path: Path) -> dict[str, Any]:
+        with path.open("rb") as file:
+            try:  # torch.save writes a zip archive with checksums, but torch.load does not verify them.
+                damaged = zipfile.ZipFile(file).testzip() is not None
+            except Exception:  # Which exception it is depends on where the damage lies.
+                damaged = True
+        if damaged:
+            raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
+        # A schedule that is computed with NumPy leaves NumPy's floats in the optimizer's state.
+        numpy_float: list[Any] = [np.float64().__reduce__()[0], np.dtype, type(np.dtype(float))]
+        with torch.serialization.safe_globals(numpy_float):
+            snapshot = torch.load(path, map_location="cpu", weights_only=True)
+        if snapshot.get("format") != SNAPSHOT_FORMAT:
+            raise SystemExit(
+                f"{path} is not in format {SNAPSHOT_FORMAT}. If an earlier version of this template "
+                f"wrote it, run `ddp-tutorial upgrade {path.parent}`. Otherwise change --out."
+            )
+        return snapshot
+
+
+    def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: Path) -> None:
+        for name, value in current.items():
+            saved_value = saved.get(name, value)
+            if isinstance(value, list):  # A fingerprint may be rounded differently on another machine.
+                if len(saved_value) != len(value) or not np.allclose(saved_value, value, rtol=1e-3):
+                    raise SystemExit(f"{path} is for other {name}. Restore the data, or change --out.")
+            elif saved_value != value:
+                raise SystemExit(
+                    f"{path} is for a run whose {name} is {saved_value}, not {value}. "
+                    "Match it, or change --out."
+                )
+
+
+    def describe_run(state: TrainState, train_data: Any, args: argparse.Namespace) -> dict[str, Any]:
+        """Return the settings that a snapshot must match in order to be resumed."""
+        rng_state = get_rng_state(state.device)
+        samples, same_samples = probe_samples(train_data, args)
+        set_rng_state(rng_state, state.device)
+        settings = describe_data(train_data, args)
+        settings |= describe_optimizer(state.optimizer, state.scheduler, args)
+        return settings | fingerprint(samples, same_samples)
+
+
+    def describe_data(train_set: Any, args: argparse.Namespace) -> dict[str, Any]:
+        return {
+            "data source": "a dataset",
+            "number of samples": len(train_set),
+            "global batch size": args.batch_size * dist.get_world_size(),
+            "--seed": args.seed,
+        }
+
+
+    def describe_optimizer(
+        optimizer: Optimizer, scheduler: LRScheduler, args: argparse.Namespace
+    ) -> dict[str, Any]:
+        """Loading a snapshot would silently undo an edit to any of these hyperparameters."""
+        settings = {
+            "--lr": args.lr,
+            "--precision": args.precision,
+            "optimizer": type(optimizer).__name__,
+            "scheduler": type(scheduler).__name__,
+        }
+        for name in optimizer.defaults:
+            settings[name] = ", ".join(str(group[name]) for group in optimizer.param_groups)
+        for name, value in scheduler.state_dict().items():
+            if not name.startswith("_") and not callable(value):
+                settings[name] = str(value)
+        return settings
+
+
+    def probe_samples(train_set: Any, args: argparse.Namespace) -> list[list[Any]]:
+        """Load the same 16 samples twice, with the same seed."""
+        indices = np.linspace(0, len(train_set) - 1, 16, dtype=int).tolist()
+        batches: list[Any] = [(0, indices), (0, indices)]
+        loader = DataLoader(
+            SeededDataset(train_set, always_seed=True),
+            batch_sampler=batches,
+            collate_fn=list,
+            num_workers=min(args.workers, 1),  # Workers must not inherit a file that the dataset opens.
+        )
+        return list(loader)
+
+
+    def fingerprint(samples: list[Any], same_samples: list[Any]) -> dict[str, list[float]]:
+        """Summarize a few samples, so that other data of the same size can be recognized."""
+        summaries = {}
+        for column, name in enumerate(["inputs", "targets"]):
+            means = [torch.as_tensor(sample[column]).double().abs().mean() for sample in samples]
+            again = [torch.as_tensor(sample[column]).double().abs().mean() for sample in same_samples]
+            if means == again:  # They differ if the augmentation has an RNG of its own.
+                summaries[name] = [mean.item() for mean in means]
+        return summaries
+
+
+    # ----- Refusing NaN and inf -----------------------------------------------------------------------
+
+
+    def require_finite(value: float, name: str) -> float:
+        if not math.isfinite(value):
+            raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
+        return value
+
+
+    def require_finite_weights(model: nn.Module) -> None:
+        """The last update can spoil the weights although every loss so far was finite."""
+        # An attention mask may rightly hold -inf, so the buffers' negative values are not checked.
+        buffers = [buffer.clamp(min=0) for buffer in model.buffers() if buffer.is_floating_point()]
+        require_finite_tensors([*model.parameters(), *buffers])
+
+
+    def require_finite_tensors(tensors: list[Tensor]) -> None:
+        if sum((~tensor.isfinite()).sum() for tensor in tensors) > 0:
+            raise SystemExit("Training has produced NaN or inf, which was not saved. Lower --lr.")
+
+
+    def require_finite_optimizer(optimizer: Optimizer) -> None:
+        values = [value for state in optimizer.state.values() for value in state.values()]
+        require_finite_tensors([value for value in values if isinstance(value, Tensor)])
+
+
+    # ----- Refusing nodes that differ -----------------------------------------------------------------
+
+
+    @contextmanager
+    def require_same_device_type(device: torch.device) -> Iterator[None]:
+        """Stop the job if only some nodes have GPUs. NCCL and gloo would wait for each other."""
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        store.set(f"device type {rank}", device.type)
+        types = store.multi_get([f"device type {peer}" for peer in range(world_size)])
+        if len(set(types)) > 1:
+            raise SystemExit(
+                f"Rank {types.index(b'cpu')} has no GPU, but other ranks do. "
+                "Check nvidia-smi on its node, or use --device cpu on every node."
+            )
+        yield  # Rank 0 may be hosting the store, so keep it open while the ranks connect.
+
+
+    def check_ranks_agree(args: argparse.Namespace, train_data: Any, test_data: Any) -> None:
+        """Stop the job if the nodes differ in a way that would silently spoil it, or make it hang."""
+        values = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
+        del values["workers"]  # Its default depends on the node.
+        values["precision"] = args.precision
+        values["the size of the training data"] = len(train_data)
+        values["the size of the test data"] = len(test_data)
+        all_values = gather_from_ranks(values)
+        for rank, other_values in enumerate(all_values):
+            for name, expected in all_values[0].items():
+                if other_values.get(name) != expected:
+                    raise SystemExit(
+                        f"The ranks disagree on {name}: rank 0 has {expected}, and rank {rank} has "
+                        f"{other_values.get(name)}. Give every node the same flags and data."
+                    )
+
+
+    # ----- Small helpers ------------------------------------------------------------------------------
+
+
+    def seed_everything(seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+
+
+    def autocast(precision: str, device: torch.device) -> torch.autocast:
+        dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+        return torch.autocast(device.type, dtype=dtype, enabled=precision != "fp32")
+
+
+    def configure_workers(args: argparse.Namespace, device: torch.device) -> None:
+        """Choose a default for --workers, which is 0 on a CPU because the model needs the cores."""
+        if args.workers is None and device.type == "cpu":
+            args.workers = 0
+        elif args.workers is None:
+            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+            cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks share the cores.
+            args.workers = min(max(cores - 1, 1), 16)  # One core is left to drive the GPU.
+        # Python 3.14 uses a fork server, which cannot pass lambdas to workers, and dies on SIGTERM.
+        if sys.platform == "linux":
+            multiprocessing.set_start_method("fork", force=True)
+
+
+    def find_frozen_layers(model: nn.Module) -> nn.Module:
+        """Collect the layers that are both frozen and in eval mode, so that they can stay that way."""
+        frozen_layers = nn.ModuleList()
+        for layer in model.modules():
+            trainable = [parameter.requires_grad for parameter in layer.parameters()]
+            if not layer.training and trainable and not any(trainable):
+                frozen_layers.append(layer)
+        return frozen_layers
+
+
+    @contextmanager
+    def rank_0_first() -> Iterator[None]:
+        """Run the block in three turns, so that no two ranks download the same file at once."""
+        if dist.get_rank() == 0:
+            turn = 0
+        elif os.environ.get("LOCAL_RANK") == "0":  # One rank per node, in case disks are not shared.
+            turn = 1
+        else:
+            turn = 2
+        for _ in range(turn):
+            dist.barrier()
+        yield
+        for _ in range(2 - turn):
+            dist.barrier()
+
+
+    def gather_from_ranks(value: Any) -> list[Any]:
         values = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 
 
-    @record  # torchrun's last words then show the traceback of the rank that failed first.
-    def main(argv=None):
-        args = parse_args(argv)
-        args.out.mkdir(parents=True, exist_ok=True)  # Now, so that a bad path costs no training.
-        finished = train(args, join_group())
-        dist.destroy_process_group()  # After train() has let go of DDP, or gloo can hang at exit.
-        if not finished:  # Exit with an error, or a cluster would think that the job is done.
-            raise SystemExit("Stopped by a signal, and saved. Run the same command to carry on.")
+    def warm_up_ddp(
+        ddp_model: nn.Module, train_data: Any, args: argparse.Namespace, device: torch.device
+    ) -> None:
+        """Run a throwaway backward pass, so that the next step is rounded as in the original run.
+
+        DDP regroups the gradients after its first backward pass, which changes the order of the sums.
+        """
+        if dist.get_world_size() > 2:  # With two ranks, the order makes no difference.
+            samples, _ = probe_samples(train_data, args)
+            inputs, targets = default_collate([samples[0]] * args.batch_size)
+            ddp_model.train()
+            with autocast(args.precision, device):
+                loss = compute_loss(ddp_model(inputs.to(device)), targets.to(device))
+            loss.backward()
 
 
     if __name__ == "__main__":
