@@ -345,7 +345,7 @@ data:
     def init_distributed(device: torch.device) -> None:
         backend = "nccl" if device.type == "cuda" else "gloo"
         gpu = device if device.type == "cuda" else None
-        if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
+        if "WORLD_SIZE" in os.environ:  # torchrun has described the job in environment variables.
             with require_same_device_type(device):
                 dist.init_process_group(backend, timeout=TIMEOUT, device_id=gpu)
         else:  # Plain python runs a job of one rank.

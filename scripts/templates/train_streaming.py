@@ -445,7 +445,7 @@ TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others, also wh
 def init_distributed(device: torch.device) -> None:
     # CPU tensors go through gloo, so the ranks can agree to stop without waiting for their GPUs.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    if "RANK" in os.environ:  # torchrun has put the rank and the world size in the environment.
+    if "WORLD_SIZE" in os.environ:  # torchrun has described the job in environment variables.
         init_restartable_process_group(backend, device)
     else:  # Plain python runs a job of one rank.
         gpu = device if device.type == "cuda" else None

@@ -34,6 +34,17 @@ def test_without_torchruns_variables_it_runs_as_one_rank(capsys):
     assert "Rank 0 of 1" in output and "Epoch 0 | Steps: 128 | Loss: " in output
 
 
+@pytest.mark.parametrize("name", [DDP, RESUMABLE])
+def test_a_world_size_without_a_rank_is_not_mistaken_for_a_job_of_one_rank(name):
+    def main():
+        del os.environ["RANK"]
+        os.environ["WORLD_SIZE"] = "2"
+        runpy.run_path(str(TEMPLATES / name))["main"](["--epochs", "1"])
+
+    with pytest.raises(RankError, match="RANK expected, but not set"):
+        launch(main, nprocs=1)
+
+
 @pytest.mark.parametrize("name", [slow(SINGLE), *DISTRIBUTED])
 @pytest.mark.parametrize(
     "args, message",
