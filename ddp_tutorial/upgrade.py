@@ -9,7 +9,6 @@ import itertools
 import os
 import shutil
 import stat
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from filelock import FileLock, Timeout
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import atomic_write
 from ddp_tutorial.training.files import save_atomically
-from ddp_tutorial.training.snapshot import SNAPSHOT_FORMAT, SNAPSHOT_KEYS, is_intact
+from ddp_tutorial.training.snapshot import SNAPSHOT_FORMAT, SNAPSHOT_KEYS, load_verified
 from ddp_tutorial.training.tensors import leaves_of
 
 Snapshot = dict[str, Any]
@@ -81,10 +80,7 @@ def read_snapshot(path: Path) -> Any:
     numpy_float: list[Any] = [np.float64().__reduce__()[0], np.dtype, type(np.dtype(float))]
     with path.open("rb") as file, torch.serialization.safe_globals(numpy_float):
         try:
-            if not is_intact(file):
-                raise zipfile.BadZipFile
-            file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return load_verified(file)
         except Exception:  # A damaged file can raise almost anything.
             raise UsageError(
                 f"{path} is damaged, or is not a snapshot. Restore it from a backup."

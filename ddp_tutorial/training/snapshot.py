@@ -72,12 +72,17 @@ def is_intact(file: IO[bytes]) -> bool:
         return not (torch.serialization.get_crc32_options() and archive.testzip())
 
 
+def load_verified(file: IO[bytes]) -> Any:
+    """Load a file of torch.save's onto the CPU. A damaged one can raise almost any exception."""
+    if not is_intact(file):
+        raise zipfile.BadZipFile
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
 def parse_snapshot(file: IO[bytes], path: Path) -> dict[str, Any]:
     try:
-        if not is_intact(file):
-            raise zipfile.BadZipFile
-        file.seek(0)
-        snapshot = torch.load(file, map_location="cpu", weights_only=True)
+        snapshot = load_verified(file)
     except Exception:
         raise UsageError(f"{path} is truncated, damaged or not a snapshot. {START_OVER}") from None
     version = snapshot.get("format") if isinstance(snapshot, dict) else None
