@@ -851,13 +851,7 @@ data:
 
 
     def read_snapshot(path: Path) -> dict[str, Any]:
-        with path.open("rb") as file:
-            try:  # torch.save writes a zip archive with checksums, but torch.load does not verify them.
-                damaged = zipfile.ZipFile(file).testzip() is not None
-            except Exception:  # Which exception it is depends on where the damage lies.
-                damaged = True
-        if damaged:
-            raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
+        require_intact(path)
         # A schedule that is computed with NumPy leaves NumPy's floats in the optimizer's state.
         numpy_float: list[Any] = [np.float64().__reduce__()[0], np.dtype, type(np.dtype(float))]
         with torch.serialization.safe_globals(numpy_float):
@@ -868,6 +862,20 @@ data:
                 f"wrote it, run `ddp-tutorial upgrade {path.parent}`. Otherwise change --out."
             )
         return snapshot
+
+
+    def require_intact(path: Path) -> None:
+        """torch.save writes a zip archive with checksums, but torch.load does not verify them."""
+        with path.open("rb") as file:
+            try:
+                archive = zipfile.ZipFile(file)
+                # No checksum covers this field. If it marks a folder, torch leaves the tensor unfilled.
+                has_folder = any(entry.external_attr & 0xFFFF for entry in archive.infolist())
+                damaged = has_folder or archive.testzip() is not None
+            except Exception:  # Which exception it is depends on where the damage lies.
+                damaged = True
+        if damaged:
+            raise SystemExit(f"{path} is damaged. Restore it from a backup, or change --out.")
 
 
     def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: Path) -> None:

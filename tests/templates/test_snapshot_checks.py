@@ -53,15 +53,22 @@ def flip_one_bit_of_the_momentum(contents):
     return contents[:position] + bytes([contents[position] ^ 1]) + contents[position + 1 :]
 
 
+def mark_a_tensor_as_a_folder(contents):
+    """No checksum covers this bit of the zip's directory, and torch then skips the tensor."""
+    entry = contents.rindex(b"PK\x01\x02", 0, contents.rindex(b"/data/0"))
+    return contents[: entry + 38] + b"\x10" + contents[entry + 39 :]
+
+
 @pytest.mark.parametrize(
     "name, damage",
     [
+        (RESUMABLE, mark_a_tensor_as_a_folder),
         (RESUMABLE, flip_one_bit_of_the_momentum),
         (RESUMABLE, lambda contents: contents[:-100]),
         slow(RESUMABLE, lambda contents: b""),
         slow(RESUMABLE, lambda contents: contents[:5000] + contents[5001:]),
     ],
-    ids=["one bit", "truncated", "empty", "a byte missing"],
+    ids=["a folder", "one bit", "truncated", "empty", "a byte missing"],
 )
 def test_a_damaged_snapshot_is_refused(name, damage):
     script = stopped_run(name)
