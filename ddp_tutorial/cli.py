@@ -54,7 +54,7 @@ def index(args: argparse.Namespace) -> bool:
 
 
 def upgrade(args: argparse.Namespace) -> bool:
-    from ddp_tutorial.upgrade import upgrade_run
+    from ddp_tutorial.upgrade.command import upgrade_run
 
     upgrade_run(args.folder.expanduser())
     return True
@@ -124,7 +124,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("shards", metavar="SHARDS", nargs="+", help="files, folders, URLs or brace patterns")
     add("-o", "--output", metavar="FILE", type=Path, help="default: index.json beside the shards")
 
-    add = command(upgrade, "convert an earlier template's snapshot, and keep a copy").add_argument
+    add = command(upgrade, "convert an earlier template's run, and keep the originals").add_argument
     add("folder", metavar="RUN_FOLDER", type=Path, help="the run's --out")
 
     add_check_arguments(command(check, "run a DDP script on CPU ranks, and find silent bugs"))
