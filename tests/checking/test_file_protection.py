@@ -3,13 +3,15 @@
 import os
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 from ddp_tutorial import check_script
-from support.checking import edited
+from support import chats, require, templates
+from support.checking import check_edited, edited
 
 SAVE = 'torch.save(model.state_dict(), "model.pt")'
 
@@ -113,6 +115,30 @@ SCENARIOS = {
         model.load_state_dict(load_file(out / "model.pt"))
         np.save(out / "losses.npy", np.arange(3))
         assert np.load(out / "losses.npy").sum() == 3
+        import safetensors.numpy
+        safetensors.numpy.save_file({"losses": np.arange(3)}, out / "log.txt")
+        assert safetensors.numpy.load_file(out / "log.txt")["losses"].sum() == 3
+    """,
+    "fast_tokenizer": """
+        from tokenizers import Tokenizer, models
+        tokenizer = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+        (out / "new").mkdir()
+        tokenizer.save(str(out / "new/tokenizer.json"))
+        tokenizer.save(path=str(out / "log.txt"))
+        for name in ("new/tokenizer.json", "log.txt"):
+            assert Tokenizer.from_file(str(out / name)).get_vocab() == {"a": 0}
+        tokenizer.model.save(str(out))
+        assert (out / "vocab.json").read_text() == '{"a":0}'
+    """,
+    "memory_maps": """
+        (out / "tokens.bin").write_bytes(bytes([1, 2]))
+        assert torch.from_file(str(out / "tokens.bin"), size=2, dtype=torch.uint8).sum() == 3
+        assert torch.UntypedStorage.from_file(str(out / "tokens.bin"), False, 2).tolist() == [1, 2]
+        log = torch.from_file(str(out / "log.txt"), shared=True, size=9, dtype=torch.uint8)
+        log[0] = ord("E")
+        assert (out / "log.txt").read_text() == "Epoch 90\\n"
+        torch.UntypedStorage.from_file(str(out / "older/model.pt"), True, 8)[0] = ord("P")
+        assert (out / "older/model.pt").read_text() == "Precious"
     """,
     "torchscript": """
         torch.jit.save(torch.jit.script(model), out / "model.pt")
@@ -141,6 +167,21 @@ def test_python_file_operations_leave_the_users_files_unchanged():
     assert report.exit_code == 0 and "was skipped" not in str(report), str(report)
 
 
+def test_ranks_that_open_one_file_for_update_all_see_the_whole_file():
+    size = 50_000_000
+    Path("rows.bin").write_bytes(bytes(size))
+    code = f"""
+        import time
+        dist.barrier()
+        time.sleep(0.005 * rank)
+        with open("rows.bin", "r+b") as file:
+            assert file.seek(0, 2) == {size}
+        if rank == 0:
+    """
+    _, report = check_edited("manual", {"if rank == 0:": code})
+    assert report.exit_code == 0, str(report)
+
+
 def test_shell_commands_that_write_are_skipped():
     report = check_scenarios(["shell"])
     assert report.exit_code == 0 and "was skipped" in str(report), str(report)
@@ -163,3 +204,33 @@ def test_rewritten_modules_leave_no_cached_bytecode():
     Path("helper.py").write_text("total = 0\nfor number in range(3):\n    total += number\n")
     report = check_saving("import helper\nassert helper.total == 3")
     assert report.exit_code == 0, str(report)
+
+
+def assert_resumes_without_changes(name, *args):
+    """Stop a run on one rank, and check the same run on three, each with two micro-batches."""
+    args = [*args, "--batch-size", 2, "--out", "out"]
+    stopping = templates.edited(name, after_step="step == 3 and signal.raise_signal(15)")
+    error = templates.error_on_warm_ranks(stopping, *args, "--accumulate", 6, ranks=1)
+    assert "Stopped by a signal" in error
+    has_resumed = "assert all(state['step'] > 3 for state in optimizer.state.values())"
+    script = templates.edited(name, after_step=has_resumed)
+
+    before = contents_of(".")
+    report = check_script(script, [*args, "--accumulate", 2], nodes=3, nproc_per_node=1)
+    assert contents_of(".") == before
+    assert report.exit_code == 0 and report["findings"] == [], str(report)
+    rules = {"replicas-differ", "same-data", "wrong-gradient", "several-writers", "extra-sync"}
+    assert rules <= set(report["passed"]), str(report)
+
+
+@pytest.mark.slow
+def test_a_stopped_pretraining_run_is_resumed_and_left_unchanged():
+    assert_resumes_without_changes("train_lm.py", "--width", 16, "--layers", 1)
+
+
+@pytest.mark.slow
+def test_a_stopped_fine_tuning_run_is_resumed_and_left_unchanged():
+    require(find_spec("transformers"), "transformers")
+    model = chats.save_tiny_model()
+    data = chats.write_chats(chats.random_chats(60))
+    assert_resumes_without_changes("finetune_lm.py", "--model", model, "--data", data)

@@ -1,4 +1,4 @@
-"""Records checkpoint saves, and redirects to the overlay the files that compiled code opens."""
+"""Records checkpoint saves, and redirects them to the overlay."""
 
 import os
 import pickle
@@ -32,24 +32,11 @@ class CheckpointHooks:
         file_operations.on_write, file_operations.on_rename = self.opened_to_write, self.renamed
         intercept(torch, "save")(self.torch_save)
         intercept(pickle, "dump")(self.pickle_dump)
-        intercept(torch, "load")(self.redirect_read)
         intercept(torch.jit.RecursiveScriptModule, "save", torch.jit.ScriptModule)(self.torch_save)
-        intercept(torch.jit, "load")(self.redirect_read)
         intercept(DistributedDataParallel, "state_dict")(self.ddp_state_dict)
 
     def patch_safetensors(self, module: ModuleType) -> None:
-        if module.__name__ == "safetensors":
-            intercept(module, "safe_open")(self.redirect_read)
-        else:
-            intercept(module, "save_file")(self.save_file)
-
-    def patch_sqlite(self, module: ModuleType) -> None:
-        @intercept(module, "connect")
-        def connect(original: Function, database: Any, *args: Any, **kwargs: Any) -> Any:
-            if database not in ("", ":memory:") and not kwargs.get("uri"):
-                with self.overlay.bypassed():
-                    database = self.overlay.path_for_writing(os.fsdecode(database))
-            return original(database, *args, **kwargs)
+        intercept(module, "save_file")(self.save_file)
 
     def record(self, path: str, contents: object = None) -> None:
         with self.overlay.bypassed():
@@ -114,14 +101,3 @@ class CheckpointHooks:
         self, original: Function, tensors: Any, filename: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(tensors, self.destination(os.fspath(filename), tensors), *args, **kwargs)
-
-    def redirect_read(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        for keyword in ("f", "filename"):
-            if keyword in kwargs:
-                args = (kwargs.pop(keyword), *args)
-        if "device" in kwargs:
-            kwargs["device"] = "cpu"
-        if args and isinstance(args[0], str | os.PathLike):
-            with self.overlay.bypassed():
-                args = (self.overlay.path_for_reading(os.fspath(args[0])), *args[1:])
-        return original(*args, **kwargs)

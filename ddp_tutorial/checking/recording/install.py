@@ -20,6 +20,7 @@ from ddp_tutorial.checking.plan import ScratchDir
 from ddp_tutorial.checking.recording.ast_rewrite import rewrite_user_files
 from ddp_tutorial.checking.recording.checkpoints import CheckpointHooks
 from ddp_tutorial.checking.recording.collectives import CollectiveHooks
+from ddp_tutorial.checking.recording.compiled_io import CompiledIo
 from ddp_tutorial.checking.recording.exits import record_exit, report_stalls
 from ddp_tutorial.checking.recording.file_operations import FileOperations
 from ddp_tutorial.checking.recording.forwards import ForwardHooks
@@ -71,10 +72,8 @@ class Instrumentation:
         file_operations.install()
         checkpoints = CheckpointHooks(recorder, file_operations)
         skip_commands_that_write(recorder, file_operations.overlay)
-        safetensors = dict.fromkeys(
-            ("safetensors", "safetensors.torch"), checkpoints.patch_safetensors
-        )
-        on_import(TRACKERS | safetensors | {"sqlite3": checkpoints.patch_sqlite})
+        CompiledIo(file_operations.overlay).install()
+        on_import(TRACKERS | {"safetensors.torch": checkpoints.patch_safetensors})
         intercept(BaseProcess, "_bootstrap")(self.run_child)
 
     def start_stall_detector(self) -> None:

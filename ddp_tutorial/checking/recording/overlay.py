@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ddp_tutorial.checking.plan import ScratchDir
 
@@ -22,6 +22,7 @@ class Overlay:
 
     def __init__(self, scratch: ScratchDir, caches: list[str]) -> None:
         self.root, self.deleted = str(scratch.overlay), str(scratch.deleted)
+        self.temp = str(scratch.temp)
         self.passthrough_folders = tuple(
             f"{name}/" for name in (*SYSTEM_FOLDERS, scratch.root, *caches)
         )
@@ -114,8 +115,16 @@ class Overlay:
             elif os.path.isdir(real):
                 os.makedirs(copy, exist_ok=True)
             elif keep and os.path.isfile(real):
-                shutil.copyfile(real, copy)
+                self.copy_once(real, copy)
         return copy
+
+    def copy_once(self, real: str, copy: str) -> None:
+        """Several ranks may do this at once. None may see half a copy, or undo another's write."""
+        partial_copy = f"{self.temp}/copy-{os.getpid()}-{threading.get_ident()}"
+        shutil.copyfile(real, partial_copy)
+        with suppress(FileExistsError):
+            os.link(partial_copy, copy)
+        os.unlink(partial_copy)
 
     def mark_deleted(self, path: str) -> None:
         """Hide the original of a file or an empty folder."""
