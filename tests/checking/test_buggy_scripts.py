@@ -1,11 +1,12 @@
 """A correct script with one bug added gets exactly one finding, from the expected rule."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from ddp_tutorial import check_script
-from support import templates
+from support import chats, require, templates
 from support.checking import (
     RANDOM_WINDOWS,
     UNEVEN_SHARDS,
@@ -383,3 +384,44 @@ SMALL_BATCHES = {"BATCH = 16": "BATCH = 4"}
 )
 def test_batchnorm(base, edits):
     assert_finds_only("batchnorm", "warning", base, edits)
+
+
+def findings_in_template(name, old, new, args):
+    script = templates.edited(name)
+    templates.replace_once(script, old, new)
+    report = check_script(script, [*args, "--accumulate", 2], nodes=1)
+    return [(finding["rule"], finding["severity"]) for finding in report["findings"]]
+
+
+SHUFFLED_INDEX = "shuffled_index(index, self.windows, hash((self.seed, epoch)))"
+
+
+@parametrize_cases(
+    "old, new, finding",
+    {
+        "one_shuffle": ("hash((self.seed, epoch))", "self.seed", ("same-order", "fault")),
+        "no_shuffle": (SHUFFLED_INDEX, "index", ("same-order", "warning")),
+        "same_windows": (
+            "offset in range(dist.get_rank(),",
+            "offset in range(0,",
+            ("same-data", "fault"),
+        ),
+        "never_synced": ("enabled=is_last", "enabled=False", ("replicas-differ", "fault")),
+    },
+    quick=["one_shuffle"],
+)
+def test_a_bug_in_the_pretraining_template(old, new, finding):
+    Path("text.txt").write_text(" ".join(map(str, range(1000))))
+    args = [*templates.TINY_GPT, "--text", "text.txt", "--steps", 50]
+    assert findings_in_template("train_lm.py", old, new, args) == [finding]
+
+
+@pytest.mark.slow
+def test_a_bug_in_the_fine_tuning_template():
+    """The loss is divided by the global token count, and DDP's averaging is not undone."""
+    require(find_spec("transformers"), "transformers")
+    model = chats.save_tiny_model()
+    data = chats.write_chats(chats.random_chats(40))
+    args = ["--model", model, "--data", data, "--batch-size", 2, "--epochs", 1]
+    found = findings_in_template("finetune_lm.py", "loss * dist.get_world_size()", "loss", args)
+    assert found == [("wrong-gradient", "fault")]

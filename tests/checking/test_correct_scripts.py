@@ -4,11 +4,12 @@ Each case also lists rules that must pass. Otherwise a checker that saw nothing 
 """
 
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from ddp_tutorial import check_script
-from support import SCRIPTS, require
+from support import SCRIPTS, chats, require, templates
 from support.checking import (
     OWN_SHARDS,
     RANDOM_WINDOWS,
@@ -121,6 +122,17 @@ REPEATED_AUGMENTATION = {
 )
 def test_ways_to_split_the_data(base, edits, rules):
     assert_correct(base, edits, rules)
+
+
+def test_a_shuffle_that_repeats_a_few_batches_by_chance():
+    """One loop runs three epochs of two batches, and the last epoch has the first one's order."""
+    edits = {
+        "for epoch in range(2):": "for epoch in range(1):",
+        "order.split(BATCH * size)": "[order.chunk(2)[half] for half in (0, 1, 1, 0, 0, 1)]",
+    }
+    _, report = check_edited("manual", edits)
+    assert_clean(report, STEPS)
+    assert "perhaps by chance" in str(report)
 
 
 # There are as many micro-batches as ranks, so the loss seems to be divided by the world size.
@@ -420,11 +432,34 @@ def test_accelerate():
             ["--epochs", "2"],
             TRAINING | SAVING | {"evaluation-count"},
         ),
-        ("templates/train_lm.py", ["--accumulate", "2", "--batch-size", "2"], STEPS | WEIGHTS),
         ("04_multi_gpu.py", ["2"], TRAINING | {"several-writers"}),
         ("06_fault_tolerance.py", ["2"], WEIGHTS | {"same-data", "several-writers"}),
     ],
-    ids=["train_ddp", "train_resumable", "train_streaming", "train_lm", "04", "06"],
+    ids=["train_ddp", "train_resumable", "train_streaming", "04", "06"],
 )
 def test_the_courses_own_scripts(script, args, rules):
     assert_clean(check_script(SCRIPTS / script, args), rules)
+
+
+def test_the_pretraining_template():
+    Path("text.txt").write_text(" ".join(map(str, range(3000))))
+    args = [*templates.TINY_GPT, "--text", "text.txt", "--accumulate", 2, "--steps", 100]
+    report = check_script(SCRIPTS / "templates/train_lm.py", args)
+    assert_clean(report, USUAL | {"evaluation-count"})
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_template():
+    """It renames the folder of an earlier model, and saves a fast tokenizer in a new one."""
+    require(find_spec("transformers"), "transformers")
+    model = chats.save_tiny_model()
+    data = chats.write_chats(chats.random_chats(41))  # The last batch leaves rank 1 no sample.
+    Path("out/model").mkdir(parents=True)
+    Path("out/model/config.json").write_text("earlier")
+    args = ["--model", model, "--data", data, "--batch-size", 2, "--accumulate", 2, "--out", "out"]
+    report = check_script(SCRIPTS / "templates/finetune_lm.py", args, nodes=1)
+    # Its epochs are in one list, which hides their ends and the length of a shortened run.
+    assert_clean(report, USUAL - {"same-order", "uneven-steps"})
+    assert sorted(Path("out").rglob("*")) == [Path("out/model"), Path("out/model/config.json")]
+    assert Path("out/model/config.json").read_text() == "earlier"

@@ -1,28 +1,31 @@
 """Every epoch has the same batches in the same order."""
 
 import linecache
+import math
 import re
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 
 from ddp_tutorial.checking.event_logs import EventLog
 from ddp_tutorial.checking.events import LoaderPass, Location, LoopEnded, LoopRun, RandomFetch, Step
-from ddp_tutorial.checking.rules.same_data import sample_hashes_of
+from ddp_tutorial.checking.rules.same_data import indices_identify_samples, sample_hashes_of
 from ddp_tutorial.checking.run import Run, end_of_pass, training_passes
 from ddp_tutorial.checking.verdicts import FAULT, WARNING, Finding, NotChecked, Passed, Verdict
 
 LESSON = "04"
 SHUFFLING = re.compile(r"randperm\(|permutation\(|shuffle\(")
 FIX_SHUFFLE = "Shuffle the training set, with a different order in each epoch."
-NO_EPOCHS = NotChecked("no second epoch was seen")
 FIX_SEED = "Make the shuffle seed depend on the epoch, and keep it the same on all ranks."
+MIN_STEPS_PER_EPOCH = 4  # In a shorter epoch, every shuffle returns to a sample about as soon.
+MAX_CHANCE = 1e-3  # A correct shuffle can repeat a few batches by chance.
 
 
 def check(run: Run) -> Verdict:
     if not run.steps:
         return NotChecked("no step was taken")
-    return check_indices(run) or check_contents(run.ranks[0])
+    return check_indices(run) or check_single_pass(run) or check_contents(run.ranks[0])
 
 
 def check_indices(run: Run) -> Verdict | None:
@@ -58,6 +61,41 @@ def check_indices(run: Run) -> Verdict | None:
     return Passed() if repeated else None
 
 
+def check_single_pass(run: Run) -> Verdict | None:
+    """One pass of a sampler may hold all epochs. In a fixed order, all samples return equally soon.
+
+    Return None if the pass does not hold at least two epochs.
+    """
+    if len(run.epochs) != 1 or not indices_identify_samples(run, run.epochs[0]):
+        return None
+    first = run.epochs[0][0]
+    if first.indices is None or len(np.unique(first.indices)) == len(first.indices):
+        return None
+    steps_by_sample = defaultdict(set)
+    for loader_pass in run.epochs[0]:
+        if loader_pass.indices is None or not loader_pass.batch_size:
+            return None
+        for position, index in enumerate(loader_pass.indices.tolist()):
+            steps_by_sample[index].add(position // loader_pass.batch_size)
+    gaps = [
+        later - earlier
+        for steps in steps_by_sample.values()
+        for earlier, later in pairwise(sorted(steps))
+    ]
+    if len(gaps) < len(steps_by_sample) or max(gaps) < MIN_STEPS_PER_EPOCH:
+        return None
+    if max(gaps) - min(gaps) > 1:  # An epoch may end in the middle of a batch.
+        return Passed()
+    evidence = f"Every sample returns after about {max(gaps):,} steps"
+    if np.mean(np.diff(first.indices) > 0) > 0.7:  # After a shuffle, half of the indices rise.
+        return Finding(
+            WARNING, first.created_at, f"{evidence}: the data is never shuffled.", FIX_SHUFFLE
+        )
+    return Finding(
+        FAULT, first.created_at, f"{evidence}: the shuffle order never changes.", FIX_SEED
+    )
+
+
 def check_contents(rank: EventLog) -> Verdict:
     """Compare hashes of the samples that went into the model."""
     batches: dict[LoopRun, list[list[int]]] = defaultdict(list)
@@ -67,7 +105,7 @@ def check_contents(rank: EventLog) -> Verdict:
     loop_runs = [loop_run for loop_run in batches if len(batches[loop_run]) > 1]
     loop_runs = [loop_run for loop_run in loop_runs if loop_run.location == loop_runs[-1].location]
     if not loop_runs:
-        return NO_EPOCHS
+        return NotChecked("no second epoch was seen")
     if len(loop_runs) == 1:
         return check_single_loop(rank, batches[loop_runs[0]], loop_runs[0].location)
     first, *later = (batches[loop_run][:2] for loop_run in loop_runs)
@@ -89,8 +127,12 @@ def check_single_loop(rank: EventLog, batches: list[list[int]], location: Locati
     """With one loop over steps and no epoch loop, look for batches that repeat periodically."""
     for period in range(2, len(batches) - 1):
         if batches[0] != batches[1] and batches[period:] == batches[:-period]:
+            repeated_steps = range(len(batches) - period)
+            chance = math.prod(1 / (period - step % period) for step in repeated_steps)
+            if chance > MAX_CHANCE:
+                return NotChecked("a few batches came in the same order again, perhaps by chance")
             return finding_at(rank, location, "Rank 0's batches repeat in the same order")
-    return NO_EPOCHS
+    return NotChecked("the run is one loop over steps, in which no second epoch was recognized")
 
 
 def finding_at(rank: EventLog, location: Location, evidence: str) -> Finding:
