@@ -281,6 +281,7 @@ data:
                 loss_share = loss_sum / (step * world_size)
                 dist.all_reduce(loss_share)
                 mean_loss = require_finite(loss_share.item(), "loss")
+                require_finite_gradients(scaler)
                 speed = step * args.batch_size * world_size / (time.perf_counter() - start)
                 log(f"  step {step}/{len(loader)} | loss {mean_loss:.4f} | {speed:,.0f} samples/s")
         return mean_loss
@@ -505,6 +506,12 @@ data:
         if not math.isfinite(value):
             raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
         return value
+
+
+    def require_finite_gradients(scaler: GradScaler) -> None:
+        """The scaler skips a step with NaN gradients and halves its scale, even if it is every step."""
+        if scaler.get_scale() < 0.001:
+            raise SystemExit("The gradients are always NaN or inf. Lower --lr, or change --precision.")
 
 
     def require_finite_weights(model: nn.Module) -> None:

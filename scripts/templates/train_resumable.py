@@ -162,6 +162,8 @@ def positive_int(text: str) -> int:
 
 def train(args: argparse.Namespace, device: torch.device) -> bool:
     """Return True if the run has finished, and False if a signal has stopped it."""
+    stop = StopRequest()
+
     # Build the data, the model and the optimizer.
     seed_everything(args.seed)  # The same on every rank, so that a random split is too.
     with rank_0_first():
@@ -193,7 +195,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     if args.compile:
         model.compile()  # This is torch.compile in place, so the state_dict keeps its keys.
     logger = MetricsLogger(state, args.out / "metrics.jsonl")
-    stop = StopRequest()
+    stop.listen()
     for epoch in range(state.epoch, args.epochs):
         model.train()
         frozen_layers.eval()  # Undo train() for any layers that you have frozen.
@@ -572,6 +574,7 @@ class MetricsLogger:
         world_size = dist.get_world_size()
         seconds = time.perf_counter() - self.start
         loss = require_finite(loss_sum / (self.steps * world_size), "loss")
+        require_finite_gradients(self.state.scaler)
         self.state.loss_sum += loss_sum / world_size
         log(f"  step {self.state.step} | loss {loss:.4f} | {samples / seconds:,.0f} samples/s")
         self.write(
@@ -648,6 +651,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested = False
         self.launcher_pid = os.getppid()
+
+    def listen(self) -> None:
+        """Call this when training starts. Until then a signal ends the job, and loses nothing."""
         for signum in STOP_SIGNALS:
             signal.signal(signum, self.handle_signal)
         if sys.platform == "linux":  # This protects a new worker until it has run shield_worker().
@@ -856,6 +862,12 @@ def require_finite(value: float, name: str) -> float:
     if not math.isfinite(value):
         raise SystemExit(f"The {name} is {value}. Lower --lr, or look for NaN or inf in the data.")
     return value
+
+
+def require_finite_gradients(scaler: GradScaler) -> None:
+    """The scaler skips a step with NaN gradients and halves its scale, even if it is every step."""
+    if scaler.get_scale() < 0.001:
+        raise SystemExit("The gradients are always NaN or inf. Lower --lr, or change --precision.")
 
 
 def require_finite_weights(model: nn.Module) -> None:

@@ -125,3 +125,21 @@ def build_data():
     weights = load("out/model.pt")
     assert weights.pop("causal_mask")[0, 1] == -math.inf
     assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+NAN_GRADIENTS = """
+plain_model = build_model
+
+def build_model():
+    model = plain_model()
+    model[-1].bias.register_hook(lambda gradient: gradient * float("nan"))
+    return model
+"""
+
+
+@pytest.mark.parametrize("name", [DDP, slow(RESUMABLE)])
+def test_an_fp16_run_that_skips_every_step_fails(name):
+    script = edited(name, NAN_GRADIENTS, TINY_DATA)
+    flags = ("--precision", "fp16", "--epochs", 1, "--batch-size", 4, "--out", "out")
+    assert "The gradients are always NaN or inf" in error_on_warm_ranks(script, *flags)
+    assert "model.pt" not in files_in("out")

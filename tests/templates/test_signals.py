@@ -152,3 +152,19 @@ def test_a_signal_to_torchrun_saves_fails_the_job_and_leaves_no_process(signum, 
     assert "model.pt" not in files_in("out")
     train_to_end(*WORKERS)
     assert_equals_uninterrupted_run(*WORKERS)
+
+
+LOSE_THE_LAUNCHER = """
+os.environ["TORCHELASTIC_RUN_ID"] = "job"
+data_of_an_orphan = build_data
+
+def build_data():
+    os.getppid = lambda: 1
+    return data_of_an_orphan()
+"""
+
+
+def test_a_rank_that_loses_torchrun_while_it_loads_its_data_stops():
+    script = edited(RESUMABLE, data=TINY_DATA + LOSE_THE_LAUNCHER)
+    assert "Stopped by a signal" in error_on_warm_ranks(script, "--out", "out", ranks=1)
+    assert load("out/snapshot.pt")["progress"][:2] == (0, 1)
