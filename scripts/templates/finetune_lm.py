@@ -40,6 +40,7 @@ import itertools
 import json
 import math
 import os
+import re
 import resource
 import shutil
 import signal
@@ -70,17 +71,26 @@ from torch.optim import Optimizer
 # ----- Your part ----------------------------------------------------------------------------------
 
 
-def build_model(args: argparse.Namespace) -> nn.Module:
+def build_model(args: argparse.Namespace) -> Any:
     config = load_pretrained(transformers.AutoConfig, args.model)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:  # It could see its own labels.
+        raise SystemExit(f"{args.model} is not a causal language model. Give another --model.")
     # Dropout's masks would make the run depend on how a batch is split. Few recent models use it.
-    for name, value in config.to_dict().items():
+    text_config = config.get_text_config()
+    for name, value in text_config.to_dict().items():
         if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
-            setattr(config, name, 0.0)
-    # The weights stay in float32 under any --precision, or small updates would be rounded away.
-    model_class = transformers.AutoModelForCausalLM
-    model = load_pretrained(model_class, args.model, config=config, dtype=torch.float32)
-    if args.activation_checkpointing:  # The older, reentrant kind often conflicts with DDP.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+            setattr(text_config, name, 0.0)
+    model = load_pretrained(
+        transformers.AutoModelForCausalLM,
+        args.model,
+        config=config,
+        dtype=torch.float32,  # Under any --precision, or small updates would be rounded away.
+        use_kernels=False,  # On a GPU it would otherwise download code from the Hub, and run it.
+    )
+    if args.activation_checkpointing:  # transformers has renamed this method.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        enable = enable or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})  # The older, reentrant kind often conflicts with DDP.
     # For LoRA, install peft, try --lr 2e-4, and use these lines. model/ then holds the adapter.
     # from peft import LoraConfig, get_peft_model
     # lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -100,8 +110,9 @@ PLAIN_CHAT_TEMPLATE = (
 
 def build_tokenizer(args: argparse.Namespace) -> Any:
     tokenizer = load_pretrained(transformers.AutoTokenizer, args.model)
-    if not tokenizer.is_fast:
-        raise SystemExit(f"{args.model} has no fast tokenizer, so its answers cannot be located.")
+    # transformers makes up an empty tokenizer for a folder that has none.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise SystemExit(f"{args.model} has no fast tokenizer. Give a model with a tokenizer.json.")
     if not tokenizer.chat_template:
         log(f'{args.model} has no chat template, so "User: ... Assistant: ..." is used.')
         tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
@@ -133,7 +144,7 @@ def compute_loss(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Tensor:
     """Return the sum of the labelled tokens' losses. The model's own loss would be their mean."""
     # The padding is on the right, where causal attention hides it, so no attention mask is needed.
     # The logits at each position predict the label at the next one.
-    logits = model(input_ids=input_ids[:, :-1], use_cache=False).logits
+    logits = model(input_ids=input_ids[:, :-1]).logits
     targets = labels[:, 1:]
     return F.cross_entropy(
         logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum"
@@ -160,7 +171,10 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--activation-checkpointing", action="store_true", help="to save memory")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if Path(args.model).resolve() == (args.out / "model").resolve():
+        parser.error("--model is the folder that this run would write. Change --out.")
+    return args
 
 
 def positive_int(text: str) -> int:
@@ -174,6 +188,8 @@ def positive_int(text: str) -> int:
 
 def train(args: argparse.Namespace, device: torch.device) -> bool:
     """Return True if the run has finished, and False if a signal has stopped it."""
+    stop = StopRequest()
+
     # Build the data, the model and the optimizer.
     tokenizer = build_tokenizer(args)
     samples = load_samples(tokenizer, args)
@@ -186,22 +202,23 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     model = build_model(args).to(device).train()
     optimizer = build_optimizer(model, args)
     scaler = GradScaler(device.type, enabled=args.precision == "fp16")
-    settings = describe_run(samples, optimizer, args)
+    settings = describe_run(samples, tokenizer, optimizer, args)
     check_ranks_agree(args, settings)
-    ddp_model = wrap_in_ddp(model)
+    # Text does not reach a multimodal model's vision encoder, and DDP must not wait for it.
+    is_multimodal = model.config.get_text_config() is not model.config
+    ddp_model = wrap_in_ddp(model, find_unused_parameters=is_multimodal)
 
     # Resume, if --out has a snapshot of this same run.
     state = TrainState(model, optimizer, scaler, device, settings)
     if load_snapshot(state, args.out):
         warm_up_ddp(ddp_model, device)
     elif dist.get_rank() == 0:  # Any results in the folder are another run's, so set them aside.
-        rename_existing(args.out / "model")
-        rename_existing(args.out / "metrics.jsonl")
+        set_aside(args.out, ["model", "metrics.jsonl"])
     if has_finished(state, args.steps, args.out / "model"):
         return True
 
     logger = MetricsLogger(state, args.out)
-    stop = StopRequest()
+    stop.listen()
     for global_batch in logger.time_loading(batches[state.step :]):
         seed_step(args.seed, state.step)
         loss = train_step(ddp_model, global_batch, state, args)
@@ -259,10 +276,10 @@ def optimizer_step(state: TrainState, lr: float) -> None:
     state.optimizer.zero_grad()
 
 
-def wrap_in_ddp(model: nn.Module) -> nn.Module:
+def wrap_in_ddp(model: nn.Module, **options: Any) -> nn.Module:
     if dist.get_world_size() == 1:  # There is nothing to average, and DDP would only cost time.
         return model
-    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
 
 
 def sync_gradients(ddp_model: nn.Module, enabled: bool) -> AbstractContextManager:
@@ -301,32 +318,52 @@ def encode_chat(tokenizer: Any, chat: dict[str, Any]) -> list[Sample]:
     return samples
 
 
-def render_chat(tokenizer: Any, chat: dict[str, Any]) -> list[tuple[str, list[tuple[int, int]]]]:
-    """Return the chat as text, with the start and end of each answer, in characters.
+class ChatText(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]]  # The start and end of each, in characters.
+
+
+def render_chat(tokenizer: Any, chat: dict[str, Any]) -> list[ChatText]:
+    """Apply the chat template, and find the answers in the result.
 
     An answer is what an assistant's message adds to the prompt before it, its end token included.
     Some templates rewrite the earlier turns as a chat grows. The next answer then starts a new
-    text, so that each is learned after exactly the prompt that the model would be given.
+    text, so that each is learned after the prompt that the model would really be given.
     """
     messages = chat["messages"]
     render = partial(tokenizer.apply_chat_template, tools=chat.get("tools"), tokenize=False)
-    texts: list[tuple[str, list[tuple[int, int]]]] = []
+    texts: list[ChatText] = []
     for index, message in enumerate(messages):
         if index == 0 or not is_answer(message):  # An opening greeting has no prompt to answer.
             continue
         prompt = render(messages[:index], add_generation_prompt=True)
         text = render(messages[: index + 1])
+        start = len(prompt)
         if not text.startswith(prompt):
-            raise ValueError(
-                "the model's chat template changes the prompt when it adds the answer. "
-                "Set another tokenizer.chat_template in build_tokenizer()"
-            )
-        answers = [(len(prompt), len(text))]
-        if texts and prompt.startswith(texts[-1][0]):
-            _, earlier_answers = texts.pop()
-            answers = earlier_answers + answers
-        texts.append((text, answers))
+            # A reasoning model's prompt can end in "<think>", which a plain answer lacks.
+            start = len(os.path.commonprefix([prompt, text]))
+            if start < len(os.path.commonprefix([prompt, render(messages[:index])])):
+                raise ValueError(f"the chat template changes the prompt. {SET_A_TEMPLATE}")
+        require_whole_answer(message, text[start:])
+        answers = [(start, len(text))]
+        if texts and text[:start].startswith(texts[-1].text):
+            answers = texts.pop().answers + answers
+        texts.append(ChatText(text, answers))
     return texts
+
+
+SET_A_TEMPLATE = "Set another tokenizer.chat_template in build_tokenizer()"
+
+
+def require_whole_answer(message: dict[str, Any], rendered: str) -> None:
+    """Some templates ignore tool calls or reasoning, and the model would learn to say nothing."""
+    if calls := message.get("tool_calls"):
+        words = [call.get("function", call)["name"] for call in calls]
+    else:
+        words = re.findall(r"\w+", message["content"])
+    for word in set(words):
+        if word not in rendered:
+            raise ValueError(f"the chat template drops {word!r} from the answer. {SET_A_TEMPLATE}")
 
 
 def is_answer(message: dict[str, Any]) -> bool:
@@ -344,6 +381,7 @@ def load_samples(tokenizer: Any, args: argparse.Namespace) -> list[Sample]:
     config = load_pretrained(transformers.AutoConfig, args.model).get_text_config()
     max_length = min(args.max_length, getattr(config, "max_position_embeddings", args.max_length))
     limit = "--max-length" if max_length == args.max_length else "the model's context"
+    log(f"Tokenizing {args.data}")
     samples = []
     chats = 0
     unanswered_lines = []
@@ -420,8 +458,9 @@ def parse_chat(line: str) -> dict[str, Any]:
     if not isinstance(chat["messages"], list):
         raise ValueError('"messages" must be a list')
     for message in chat["messages"]:
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise ValueError(f'each message needs a "role", which is one of {", ".join(ROLES)}')
+        role = message.get("role") if isinstance(message, dict) else None
+        if role not in ROLES:
+            raise ValueError(f'each message needs a "role" out of {ROLES}, and one has {role!r}')
         if message.get("tool_calls") and message.get("content") is None:
             message["content"] = ""
         if not isinstance(message.get("content"), str):
@@ -448,6 +487,9 @@ def plan_batches(samples: list[Sample], size: int, epochs: int, seed: int) -> li
             group.sort(key=lambda sample: len(sample.input_ids), reverse=True)
             batches += chunks(group, size)
         plan += shuffled(batches, generator)
+    # Start with the longest batch, so that a job that will run out of memory does so at once.
+    longest = max(range(len(batches)), key=lambda step: len(plan[step][0].input_ids))
+    plan[0], plan[longest] = plan[longest], plan[0]
     return plan
 
 
@@ -494,9 +536,13 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """The ranks can all call this at once, because the Hub's client locks what it downloads."""
     try:
         return auto_class.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Which exception it is depends on the file that is wrong.
         reason = str(error).strip().partition("\n")[0]
-        raise SystemExit(f"Cannot load --model {name}: {reason}") from None
+        raise SystemExit(
+            f"Cannot load --model {name}: {reason}\n"
+            "Give a folder that has config.json, the weights and a tokenizer, or a name on the "
+            "Hub. For a gated or private model, run `hf auth login` first."
+        ) from None
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -505,6 +551,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     shutil.rmtree(partial_folder, ignore_errors=True)
     model.save_pretrained(partial_folder)
     tokenizer.save_pretrained(partial_folder)
+    set_aside(folder.parent, [folder.name])
     partial_folder.rename(folder)
     log(f"Saved the model and its tokenizer in {folder}")
 
@@ -535,26 +582,26 @@ class TrainState:
         self.device = device
         self.settings = settings  # What must not change when the run is resumed.
         self.step = 0  # The number of steps that are done.
-        self.best_loss = math.inf
 
     def state_dict(self) -> dict[str, Any]:
+        # Frozen weights are loaded from --model again, which keeps LoRA's snapshots small.
+        frozen = {name for name, value in self.model.named_parameters() if not value.requires_grad}
+        weights = self.model.state_dict()
         return {
             "format": SNAPSHOT_FORMAT,
             "saved_at": time.time(),
             "settings": self.settings,
-            "model": self.model.state_dict(),
+            "model": {name: weights[name] for name in weights if name not in frozen},
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
             "step": self.step,
-            "best_loss": self.best_loss,
         }
 
     def load_state_dict(self, snapshot: dict[str, Any]) -> None:
-        self.model.load_state_dict(snapshot["model"])
+        self.model.load_state_dict(self.model.state_dict() | snapshot["model"])
         self.optimizer.load_state_dict(snapshot["optimizer"])
         self.scaler.load_state_dict(snapshot["scaler"])
         self.step = snapshot["step"]
-        self.best_loss = snapshot["best_loss"]
 
 
 def save_snapshot(state: TrainState, out: Path) -> None:
@@ -730,6 +777,7 @@ class MetricsLogger:
         world_size = dist.get_world_size()
         seconds = time.perf_counter() - self.start
         loss = require_finite(loss_sum / (self.steps * world_size), "loss")
+        require_finite_gradients(self.state.scaler)
         throughput = tokens / seconds
         mfu = throughput / self.peak_throughput if self.peak_throughput else None
         message = f"Step {self.state.step} | Loss: {loss:.4f} | {throughput:,.0f} tokens/s"
@@ -791,6 +839,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested = False
         self.launcher_pid = os.getppid()
+
+    def listen(self) -> None:
+        """Call this when training starts. Until then a signal ends the job, and loses nothing."""
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(signum, self.handle_signal)
 
@@ -810,13 +861,17 @@ class StopRequest:
 # ----- Saving files safely ------------------------------------------------------------------------
 
 
-def rename_existing(path: Path) -> None:
-    """Rename an existing model.pt to model.1.pt, or to the next free number."""
-    if path.exists():
-        names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
-        new_path = next(name for name in names if not name.exists())
-        path.rename(new_path)
-        log(f"Kept the earlier {path.name} as {new_path}")
+def set_aside(out: Path, names: list[str]) -> None:
+    """Rename model.pt to model.1.pt, and so on, with the first number that is free for all."""
+    paths = [out / name for name in names]
+    for number in itertools.count(1):
+        new_paths = [path.with_suffix(f".{number}{path.suffix}") for path in paths]
+        if not any(new_path.exists() for new_path in new_paths):
+            break
+    for path, new_path in zip(paths, new_paths):
+        if path.exists():
+            path.rename(new_path)
+            log(f"Kept the earlier {path.name} as {new_path}")
 
 
 def save_atomically(contents: Any, path: Path) -> None:
@@ -898,16 +953,23 @@ def require_same_settings(saved: dict[str, Any], current: dict[str, Any], path: 
 
 
 def describe_run(
-    samples: list[Sample], optimizer: Optimizer, args: argparse.Namespace
+    samples: list[Sample], tokenizer: Any, optimizer: Optimizer, args: argparse.Namespace
 ) -> dict[str, Any]:
     """Return the settings that a snapshot must match in order to be resumed."""
+    # The prompts' tokens are left out, because some chat templates put today's date in them.
     checksum = 0
+    for _, line in read_lines(args.data):
+        checksum = zlib.crc32(line.strip().encode(), checksum)
     for sample in samples:
-        checksum = zlib.crc32(torch.cat(sample).numpy().tobytes(), checksum)
+        labels = sample.labels[sample.labels != IGNORE_INDEX]
+        checksum = zlib.crc32(labels.numpy().tobytes(), checksum)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     settings = {
         "script": "finetune_lm.py",
         "--model": args.model.rstrip("/"),
+        "number of trained weights": sum(parameter.numel() for parameter in parameters),
         "samples' checksum": checksum,
+        "chat template's checksum": zlib.crc32(str(tokenizer.chat_template).encode()),
         "global batch size": global_batch_size(args),
     }
     for flag in ("epochs", "lr", "warmup", "seed"):
@@ -947,6 +1009,12 @@ def require_finite_tensors(tensors: list[Tensor]) -> None:
 def require_finite_optimizer(optimizer: Optimizer) -> None:
     values = [value for state in optimizer.state.values() for value in state.values()]
     require_finite_tensors([value for value in values if isinstance(value, Tensor)])
+
+
+def require_finite_gradients(scaler: GradScaler) -> None:
+    """The scaler skips a step with NaN gradients and halves its scale, even if it is every step."""
+    if scaler.get_scale() < 0.001:
+        raise SystemExit("The gradients are always NaN or inf. Lower --lr, or change --precision.")
 
 
 # ----- Refusing nodes that differ -----------------------------------------------------------------

@@ -2,7 +2,7 @@
 
 One GPU:
     python train_lm.py --text corpus.txt --precision bf16
-One node, with a rank for each GPU, and a model of GPT-2 small's size:
+One node, with a rank for each GPU, and GPT-2 small's layers (see also build_tokenizer):
     torchrun --standalone --nproc-per-node=gpu train_lm.py --text corpus.txt --precision bf16 \\
         --compile --context 1024 --width 768 --layers 12 --heads 12 \\
         --lr 0.0006 --warmup 200 --steps 5000
@@ -201,6 +201,8 @@ def positive_int(text: str) -> int:
 
 def train(args: argparse.Namespace, device: torch.device) -> bool:
     """Return True if the run has finished, and False if a signal has stopped it."""
+    stop = StopRequest()
+
     # Build the data, the model and the optimizer.
     tokens, checksum = load_tokens(args)
     train_set, test_set = split_tokens(tokens, args)
@@ -216,8 +218,10 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     state = TrainState(model, optimizer, scaler, device, settings)
     if load_snapshot(state, args.out):
         warm_up_ddp(ddp_model, device)
-    elif dist.get_rank() == 0:
-        prepare_folder(args)
+    elif dist.get_rank() == 0:  # Any results in the folder are another run's, so set them aside.
+        set_aside(args.out, ["model.pt", "best.pt", "config.json", "metrics.jsonl"])
+    if dist.get_rank() == 0:
+        save_config(args)
     if has_finished(state, args.steps, args.out / "model.pt"):
         return True
 
@@ -228,7 +232,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     sampler = StepSampler(len(train_set), state.step, args)
     loader = DataLoader(train_set, batch_sampler=sampler, pin_memory=device.type == "cuda")
     logger = MetricsLogger(state, args.out, peak_tokens_per_second(model, args, device))
-    stop = StopRequest()
+    stop.listen()
 
     for inputs, targets in logger.time_loading(loader):
         seed_step(args.seed, state.step)
@@ -251,6 +255,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
 
     evaluate_and_log(test_set, state, logger, args)
     if dist.get_rank() == 0:
+        set_aside(args.out, ["model.pt"])
         save_atomically(cpu_weights(model), args.out / "model.pt")
     return True
 
@@ -294,10 +299,10 @@ def optimizer_step(state: TrainState, lr: float) -> None:
     state.optimizer.zero_grad()
 
 
-def wrap_in_ddp(model: nn.Module) -> nn.Module:
+def wrap_in_ddp(model: nn.Module, **options: Any) -> nn.Module:
     if dist.get_world_size() == 1:  # There is nothing to average, and DDP would only cost time.
         return model
-    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
 
 
 def sync_gradients(ddp_model: nn.Module, enabled: bool) -> AbstractContextManager:
@@ -476,19 +481,15 @@ def load_tokens(args: argparse.Namespace) -> tuple[Tensor, int]:
     with (args.out / ".tokens.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         text_path = args.text or write_default_text(args.out / "help_topics.txt")
-        source = describe_source(text_path)
-        try:
-            info = json.loads(info_path.read_bytes())
-            is_current = info["source"] == source and info["bytes"] == tokens_path.stat().st_size
-        except (OSError, ValueError):
-            is_current = False
-        if not is_current:
-            info_path.unlink(missing_ok=True)
-            tokens_path.unlink(missing_ok=True)
-            info = tokenize(text_path, tokens_path) | {"source": source}
-            info_path.write_text(json.dumps(info))
+        info = read_token_info(info_path, text_path)
+        if info is None or not tokens_path.exists():
+            info = tokenize(text_path, tokens_path)
+            with open_atomically(info_path) as file:
+                file.write(json.dumps(info).encode())
         with tokens_path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), length=0, access=mmap.ACCESS_READ)
+    if file_checksum(tokens_path) != info["checksum"]:
+        raise SystemExit(f"{tokens_path} is damaged. Delete it, and it will be written again.")
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that the tensor must not be written to.
@@ -502,22 +503,14 @@ def load_tokens(args: argparse.Namespace) -> tuple[Tensor, int]:
     return tokens, info["checksum"]
 
 
-def tokenize(text_path: Path, tokens_path: Path) -> dict[str, int]:
+def tokenize(text_path: Path, tokens_path: Path) -> dict[str, Any]:
     """Write the tokens of all documents to a file, with the boundary token around each document."""
+    source = describe_source(text_path)
     require_disk_space(text_path, tokens_path.parent)
     print(f"Tokenizing {text_path} into {tokens_path}\n", end="", flush=True)
     encode, _, boundary = build_tokenizer()
     documents = 0
-    checksum = 0
     with open_atomically(tokens_path) as file:
-
-        def write(tokens: list[int]) -> int:
-            if max(tokens, default=0) >= VOCAB_SIZE:
-                raise SystemExit(f"The tokenizer gave token {max(tokens)}. Raise VOCAB_SIZE.")
-            packed = array(token_type()[0], tokens)
-            file.write(packed)
-            return zlib.crc32(packed, checksum)
-
         pending = [boundary]
         for piece, ends_document in read_pieces(text_path):
             pending.extend(encode(piece))
@@ -525,12 +518,22 @@ def tokenize(text_path: Path, tokens_path: Path) -> dict[str, int]:
                 pending.append(boundary)
                 documents += 1
             if len(pending) >= PIECE_SIZE:
-                checksum = write(pending)
+                write_tokens(pending, file)
                 pending.clear()
-        checksum = write(pending)
+        write_tokens(pending, file)
         if documents == 0:
             raise SystemExit(f"{text_path} is empty. Give --text a file with some text in it.")
-    return {"documents": documents, "checksum": checksum, "bytes": tokens_path.stat().st_size}
+    return source | {
+        "documents": documents,
+        "checksum": file_checksum(tokens_path),
+        "text_checksum": file_checksum(text_path),
+    }
+
+
+def write_tokens(tokens: list[int], file: BinaryIO) -> None:
+    if max(tokens, default=0) >= VOCAB_SIZE:
+        raise SystemExit(f"The tokenizer gave token {max(tokens)}. Raise VOCAB_SIZE.")
+    file.write(array(token_type()[0], tokens))
 
 
 PIECE_SIZE = 2**16  # The text is read this many characters at a time, so memory stays bounded.
@@ -594,19 +597,46 @@ def is_jsonl(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or start.startswith(('{"', '[{"'))
 
 
+def read_token_info(info_path: Path, text_path: Path) -> dict[str, Any] | None:
+    """Return the description of the saved tokens, if they come from this text and tokenizer."""
+    source = describe_source(text_path)
+    try:
+        info = json.loads(info_path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    if (info["tokenizer"], info["text_bytes"]) == (source["tokenizer"], source["text_bytes"]):
+        untouched = info["text_stamp"] == source["text_stamp"]  # This saves reading the text.
+        if untouched or info["text_checksum"] == file_checksum(text_path):
+            return info
+    if info_path.with_name("snapshot.pt").exists():  # Do not overwrite that run's tokens.
+        raise SystemExit(
+            f"{info_path.parent} holds a run with another text or tokenizer. "
+            "Match it, or change --out."
+        )
+    return None
+
+
 SAMPLE_TEXT = "The committee's report, which ran to 214 pages, was read by nobody.\nÉté, 夏, лето."
 
 
 def describe_source(path: Path) -> dict[str, Any]:
-    """The text is tokenized again if any of this has changed."""
     if not path.is_file() or not os.access(path, os.R_OK):
         raise SystemExit(f"{path} is not a readable file. Give --text a text or JSONL file.")
     status = path.stat()
     encode, _, boundary = build_tokenizer()
     return {
-        "file": [status.st_size, status.st_mtime_ns, status.st_ctime_ns, path.name],
+        "text_bytes": status.st_size,
+        "text_stamp": [status.st_ino, status.st_mtime_ns, status.st_ctime_ns],
         "tokenizer": [VOCAB_SIZE, boundary, *encode(SAMPLE_TEXT)],
     }
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def require_disk_space(text_path: Path, folder: Path) -> None:
@@ -728,10 +758,8 @@ def has_finished(state: TrainState, steps: int, model_path: Path) -> bool:
     return True
 
 
-def prepare_folder(args: argparse.Namespace) -> None:
-    """Set aside any results of another run, and record the sizes that --generate needs."""
-    for name in ("model.pt", "best.pt", "config.json", "metrics.jsonl"):
-        rename_existing(args.out / name)
+def save_config(args: argparse.Namespace) -> None:
+    """Record the sizes that --generate needs."""
     sizes = {name: vars(args)[name] for name in ("context", "width", "layers", "heads")}
     with open_atomically(args.out / "config.json") as file:
         file.write(json.dumps(sizes).encode())
@@ -754,6 +782,8 @@ def warm_up_ddp(ddp_model: nn.Module, device: torch.device) -> None:
 @record  # If a rank fails, torchrun's final report shows its traceback.
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
+    # Sharp attention produces denormal numbers, which make a CPU several times slower.
+    torch.set_flush_denormal(True)
     device = choose_device(args.device)
     if args.generate is None:
         run_training(args, device)
@@ -872,6 +902,7 @@ class MetricsLogger:
         world_size = dist.get_world_size()
         seconds = time.perf_counter() - self.start
         loss = require_finite(loss_sum / (self.steps * world_size), "loss")
+        require_finite_gradients(self.state.scaler)
         throughput = tokens / seconds
         mfu = throughput / self.peak_throughput if self.peak_throughput else None
         message = f"Step {self.state.step} | Loss: {loss:.4f} | {throughput:,.0f} tokens/s"
@@ -967,6 +998,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested = False
         self.launcher_pid = os.getppid()
+
+    def listen(self) -> None:
+        """Call this when training starts. Until then a signal ends the job, and loses nothing."""
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(signum, self.handle_signal)
 
@@ -995,13 +1029,17 @@ def cpu_weights(model: nn.Module) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=False)
 
 
-def rename_existing(path: Path) -> None:
-    """Rename an existing model.pt to model.1.pt, or to the next free number."""
-    if path.exists():
-        names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
-        new_path = next(name for name in names if not name.exists())
-        path.rename(new_path)
-        log(f"Kept the earlier {path.name} as {new_path}")
+def set_aside(out: Path, names: list[str]) -> None:
+    """Rename model.pt to model.1.pt, and so on, with the first number that is free for all."""
+    paths = [out / name for name in names]
+    for number in itertools.count(1):
+        new_paths = [path.with_suffix(f".{number}{path.suffix}") for path in paths]
+        if not any(new_path.exists() for new_path in new_paths):
+            break
+    for path, new_path in zip(paths, new_paths):
+        if path.exists():
+            path.rename(new_path)
+            log(f"Kept the earlier {path.name} as {new_path}")
 
 
 def save_atomically(contents: Any, path: Path) -> None:
@@ -1126,6 +1164,12 @@ def require_finite_tensors(tensors: list[Tensor]) -> None:
 def require_finite_optimizer(optimizer: Optimizer) -> None:
     values = [value for state in optimizer.state.values() for value in state.values()]
     require_finite_tensors([value for value in values if isinstance(value, Tensor)])
+
+
+def require_finite_gradients(scaler: GradScaler) -> None:
+    """The scaler skips a step with NaN gradients and halves its scale, even if it is every step."""
+    if scaler.get_scale() < 0.001:
+        raise SystemExit("The gradients are always NaN or inf. Lower --lr, or change --precision.")
 
 
 # ----- Refusing nodes that differ -----------------------------------------------------------------
