@@ -611,7 +611,7 @@ def read_token_info(info_path: Path, text_path: Path) -> dict[str, Any] | None:
     if info_path.with_name("snapshot.pt").exists():  # Do not overwrite that run's tokens.
         raise SystemExit(
             f"{info_path.parent} holds a run with another text or tokenizer. "
-            "Match it, or change --out."
+            f"Match it, or change --out. If its snapshot is for this text, delete {info_path}."
         )
     return None
 
