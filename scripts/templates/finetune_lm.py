@@ -585,7 +585,8 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         # Frozen weights are loaded from --model again, which keeps LoRA's snapshots small.
-        frozen = {name for name, value in self.model.named_parameters() if not value.requires_grad}
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         weights = self.model.state_dict()
         return {
             "format": SNAPSHOT_FORMAT,
