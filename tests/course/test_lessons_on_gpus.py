@@ -17,7 +17,7 @@ from ddp_tutorial.course.source import globals_used
 from ddp_tutorial.course.templates import read_part
 from support import ROOT, SCRIPTS, linux
 
-LESSONS = ("02", "03", "04", "05", "06", "11", "13")
+LESSONS = ("02", "03", "04", "05", "06", "11", "13", "15")
 NVIDIA_SMI = """#!/bin/sh
 case "$*" in
     "topo -m") echo "the stand-in's topology" ;;
@@ -32,6 +32,7 @@ EXPECTED_OUTPUT = {
     "05": {2: "Rank 1 of 2 on .*: cuda:0, nccl"},
     "06": {2: "cuda:1, nccl"},
     "11": {1: "(?s)On your GPU, in MB: {'peak': [1-9].*utilisation of the GPU: 37%"},
+    "15": {2: "(?s)cuda:1, nccl.*Test loss.*the MFU is"},
 }
 
 
@@ -66,7 +67,7 @@ def gpu_cells(notebook):
 
 
 def starts_a_job(cell):
-    return is_tagged_gpu(cell) and " = run(" in cell.source
+    return is_tagged_gpu(cell) and (" = run(" in cell.source or "launch(main" in cell.source)
 
 
 @pytest.mark.parametrize("number", LESSONS)
@@ -89,7 +90,7 @@ def test_the_gpu_cells_pass_and_report_their_backend(number, gpus, monkeypatch):
     monkeypatch.setenv("STAND_IN_GPUS", str(gpus))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     notebook = nbformat.read(find_lesson(number), as_version=4)
-    if gpus == 1 and number in ("05", "06"):
+    if gpus == 1 and number in ("05", "06", "15"):
         # With one GPU, the remaining jobs run on the CPU, which test_lessons.py already covers.
         # Lesson 04 keeps its job, to test that fallback once.
         notebook.cells = list(takewhile(lambda cell: not starts_a_job(cell), notebook.cells))
