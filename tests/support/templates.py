@@ -1,8 +1,11 @@
 """Copies of the templates, edited as a user would edit them, and ways to run them."""
 
+import json
 import os
+import random
 import runpy
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ SINGLE = "train_single.py"
 DDP = "train_ddp.py"
 RESUMABLE = "train_resumable.py"
 STREAMING = "train_streaming.py"
+LM = "train_lm.py"
 GUARD = '\nif __name__ == "__main__":'
 
 # A model that is hard to resume: it has dropout, both kinds of BatchNorm, and a frozen layer.
@@ -79,6 +83,36 @@ def edited(name, model="", data="", after_step="", path=None):
     source = (TEMPLATES / name).read_text().replace(GUARD, f"{model}{data}{hook}\n{GUARD}")
     Path(path or name).write_text(source)
     return path or name
+
+
+def imported(name):
+    """A fresh copy of the template as a module, whose constants a test may change."""
+    module = ModuleType(name)
+    exec(compile((TEMPLATES / name).read_text(), name, "exec"), vars(module))
+    return module
+
+
+def paragraphs(count=60):
+    rng = random.Random(0)
+    words = ["été", "rank", "графика", "sum", "数", "of", "  indented\nline"]
+    return [" ".join(rng.choices(words, k=rng.randint(1, 6))) for _ in range(count)]
+
+
+def packed_bytes(documents):
+    """The tokens that train_lm.py must make of these documents."""
+    return list(("\0" + "\0".join(documents) + "\0").encode())
+
+
+def tiny_lm_flags():
+    """Write a text file, and return the flags that train a tiny GPT on it, in the folder `out`."""
+    Path("mon livre.txt").write_text("\n\n".join(paragraphs()), encoding="utf-8")
+    return ("--text", "mon livre.txt", *TINY_GPT, "--steps", 8, "--out", "out")
+
+
+def logged(folder, key):
+    """The step and the value of each record in metrics.jsonl that has this key."""
+    records = map(json.loads, Path(f"{folder}/metrics.jsonl").read_text().splitlines())
+    return [(record["step"], record[key]) for record in records if key in record]
 
 
 def first_samples(train_count, test_count):

@@ -1,219 +1,216 @@
-"""train_lm.py, on texts that a user might supply."""
+"""What train_lm.py trains, logs and generates."""
 
+import json
 import os
-import random
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from ddp_tutorial import RankError, launch
-from support import ROOT, load
+from ddp_tutorial import launch
+from support import load
 from support.templates import (
-    GPT_WITH_DROPOUT,
+    LM,
     TEMPLATES,
-    TINY_GPT,
-    assert_same_model,
     edited,
-    error_on_warm_ranks,
-    kill_rank_1_once,
+    imported,
+    logged,
     on_warm_ranks,
-    slow,
+    packed_bytes,
+    paragraphs,
+    tiny_lm_flags,
 )
 
-SCRIPT = TEMPLATES / "train_lm.py"
 IN_FLOAT64 = "\ntorch.set_default_dtype(torch.float64)\n"
 
 
-def paragraphs(count=300):
-    rng = random.Random(0)
-    words = ["été", "rank", "графика", "sum", "数", "of", "  indented\nline"]
-    return [" ".join(rng.choices(words, k=rng.randint(1, 20))) for _ in range(count)]
+def plain_loop(flags):
+    """The same training in one process, with its own packing, test set, schedule and AdamW."""
+    torch.set_default_dtype(torch.float64)
+    lm = imported(LM)
+    torch.manual_seed(0)
+    model = lm.build_model(lm.parse_args(list(map(str, flags))))
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    tokens = torch.tensor(packed_bytes(paragraphs()))
+    held_out = len(tokens) // 20 // 32 * 32 + 1
+    train_windows = tokens[:-held_out].unfold(0, 33, 32)
+    count = len(train_windows)
+    order = [lm.shuffled_index(n % count, count, hash((0, n // count))) for n in range(8 * 12)]
+    assert count < len(order), "The run must reach a second epoch."
+    rates = [0.005, 0.01, *(0.0055 + 0.0045 * torch.cos(torch.pi * torch.arange(6) / 6)).tolist()]
+
+    def mean_loss(windows):
+        return F.cross_entropy(model(windows[:, :-1]).transpose(1, 2), windows[:, 1:])
+
+    losses = []
+    for windows, rate in zip(train_windows[order].split(12), rates):
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        loss = mean_loss(windows)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        losses.append(loss.item())
+    return model.state_dict(), losses, mean_loss(tokens[-held_out:].unfold(0, 33, 32)).item()
 
 
-@pytest.fixture
-def flags():
-    """Write a text file, and return the flags that train a tiny model on it."""
-    Path("mon livre.txt").write_text("\n\n".join(paragraphs()), encoding="utf-8")
-    return ("--text", "mon livre.txt", *TINY_GPT, "--steps", 8)
-
-
-def documents_in(contents, context=32):
-    Path("text.txt").write_bytes(contents)
-    script = runpy.run_path(str(SCRIPT))
-    args = script["parse_args"](["--text", "text.txt", "--context", str(context)])
-    return script["build_data"](args)
-
-
-@pytest.mark.parametrize("context", [1, 7, 1000])
-def test_every_token_is_a_target_exactly_once(context):
-    train_set, test_set = documents_in("\n\n".join(paragraphs()).encode(), context)
-    targets = [token for document in train_set + test_set for token in document[1:]]
-    assert sorted(targets) == sorted("".join(f"{text}\0" for text in paragraphs()).encode())
-    assert {len(document) for document in train_set} <= set(range(2, context + 2))
-    assert not set(train_set) & set(test_set)
-
-
-@pytest.mark.parametrize(
-    "encode",
-    [
-        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: ("\n\n" + text.replace("\n\n", "\n \t\n\n") + "\n").encode(),
-    ],
-    ids=["windows", "whitespace"],
-)
-def test_line_endings_and_stray_whitespace_do_not_change_the_documents(encode):
-    text = "\n\n".join(paragraphs())
-    assert documents_in(encode(text)) == documents_in(text.encode())
-
-
-@pytest.mark.parametrize(
-    "contents, message",
-    [
-        slow(None, "No such file"),
-        ("text".encode("utf-16"), "Give a text file in UTF-8"),
-        slow(b"", "0 documents do not fill one step"),
-        (b"one line", "do not fill one step"),
-    ],
-)
-def test_an_unusable_text_is_rejected(contents, message):
-    if contents is not None:
-        Path("bad.txt").write_bytes(contents)
-    assert message in error_on_warm_ranks(SCRIPT, "--text", "bad.txt")
-
-
-def test_invalid_sizes_are_rejected(flags, capsys):
-    assert "16 cannot be shared by 3 heads" in error_on_warm_ranks(SCRIPT, *flags, "--heads", 3)
-    for flag in ("--accumulate", "--batch-size", "--save-every"):
-        error_on_warm_ranks(SCRIPT, *flags, flag, 0)
-        assert f"{flag} must be 1 or more" in capsys.readouterr().out
-
-
-def test_any_split_of_the_global_batch_equals_a_plain_loop(flags, capsys):
-    script = edited("train_lm.py", data=IN_FLOAT64)
-    for ranks, batch_size, micro_batches in ((1, 12, 1), (2, 6, 1), (3, 2, 2)):
+def test_any_split_of_the_global_batch_equals_a_plain_loop():
+    """The test set has two windows, so one of three ranks has none to evaluate."""
+    flags = tiny_lm_flags()
+    ((weights, losses, test_loss),) = launch(plain_loop, flags, nprocs=1)
+    script = edited(LM, data=IN_FLOAT64)
+    for ranks, batch_size, micro_batches in ((1, 4, 3), (2, 6, 1), (3, 2, 2)):
         split = ("--batch-size", batch_size, "--accumulate", micro_batches)
-        on_warm_ranks(script, *flags, *split, "--out", ranks, ranks=ranks)
-        assert_same_model(ranks, 1, atol=1e-5)
-    assert len(set(re.findall("Test loss.*", capsys.readouterr().out))) == 1
-
-    def plain_loop():
-        """The same training without padding, DDP or a gradient scaler."""
-        lm = runpy.run_path(script)
-        torch.distributed.init_process_group("gloo")
-        args = lm["parse_args"]([*map(str, flags), "--batch-size", "12"])
-        torch.manual_seed(0)
-        model, optimizer, _ = lm["build_parts"](args, torch.device("cpu")).values()
-        for step, documents in zip(range(8), lm["my_batches"](lm["build_data"](args)[0], args)):
-            rows = [torch.tensor(document) for document in documents]
-            logits = torch.cat([model(row[None, :-1])[0] for row in rows])
-            targets = torch.cat([row[1:] for row in rows])
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(logits, targets).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-            for group in optimizer.param_groups:
-                group["lr"] = lm["learning_rate"](step, args)
-            optimizer.step()
-        return model.state_dict()
-
-    (expected,) = launch(plain_loop, nprocs=1)
-    torch.testing.assert_close(load("1/model.pt"), expected, atol=1e-5, rtol=0)
+        on_warm_ranks(script, *flags, *split, "--log-every", 1, "--out", ranks, ranks=ranks)
+        torch.testing.assert_close(load(f"{ranks}/model.pt"), weights, atol=1e-7, rtol=0)
+        assert [loss for _, loss in logged(ranks, "loss")] == pytest.approx(losses)
+        assert logged(ranks, "test_loss") == [(8, pytest.approx(test_loss))]
 
 
-# With a batch size of 6 an epoch has about 30 steps, so the three stops are in different epochs.
+def test_it_logs_and_evaluates_during_the_run_and_keeps_the_best_weights(capsys):
+    known_peak_and_losses = """
+def peak_tokens_per_second(*_):
+    return 1e9
+
+def evaluate(model, *_, losses=iter([3.0, 2.0, 4.0])):
+    loss = next(losses)
+    torch.save(model.state_dict(), f"{loss} on rank {dist.get_rank()}.pt")
+    return loss
+
+clock = [0]
+time.perf_counter = lambda: clock[0]
+"""
+    script = edited(LM, known_peak_and_losses, after_step="clock[0] += 2")
+    on_warm_ranks(script, *tiny_lm_flags(), "--log-every", 4, "--eval-every", 3)
+    output = capsys.readouterr().out
+    assert output.count("Tokenizing") == 1
+    assert logged("out", "test_loss") == [(3, 3.0), (6, 2.0), (8, 4.0)]
+    torch.testing.assert_close(load("out/best.pt"), load("2.0 on rank 0.pt"), atol=0, rtol=0)
+    # On the script's clock a step takes two seconds. It has two windows on each of two ranks.
+    assert logged("out", "tokens_per_second") == [(step, 64) for step in (1, 3, 4, 6, 8)]
+    assert logged("out", "mfu")[-1] == (8, 64 / 1e9)
+    assert re.search(r"Step 8 \| Loss: \S+ \| 64 tokens/s \| MFU: 0.0%", output)
+
+
+def generated(capsys, *flags):
+    capsys.readouterr()
+    imported(LM).main(["--out", "out", "--device", "cpu", *map(str, flags)])
+    return capsys.readouterr().out.removesuffix("\n")
+
+
+def test_generate_continues_a_learned_text_without_the_sizes(capsys):
+    Path("text.txt").write_text("abcdé\n\n" * 200, encoding="utf-8")
+    sizes = ("--context", 8, "--width", 24, "--layers", 1, "--heads", 3)
+    flags = ("--text", "text.txt", "--steps", 60, "--warmup", 2, "--lr", 0.03, "--out", "out")
+    on_warm_ranks(TEMPLATES / LM, *sizes, *flags, ranks=1)
+    config = json.loads(Path("out/config.json").read_text())
+    assert config == {"context": 8, "width": 24, "layers": 1, "heads": 3}
+    assert logged("out", "tokens_per_second") and not logged("out", "mfu")
+
+    greedy = ("--temperature", 0, "--max-new-tokens", 14)  # This is more than the context.
+    assert generated(capsys, "--generate", "ab", *greedy) == "abcdé\n\nabcdé\n\nab"
+    assert generated(capsys, "--generate", "", *greedy) == "abcdé\n\nabcdé"
+    hot = ("--generate", "ab", "--temperature", 50, "--max-new-tokens", 14)
+    assert generated(capsys, *hot) == generated(capsys, *hot)
+    assert generated(capsys, *hot) != generated(capsys, *hot, "--seed", 1)
+
+    os.remove("out/model.pt")  # An unfinished run has only its snapshot.
+    assert generated(capsys, "--generate", "ab", *greedy) == "abcdé\n\nabcdé\n\nab"
+    os.remove("out/snapshot.pt")
+    with pytest.raises(SystemExit, match="There is no model in out"):
+        generated(capsys, "--generate", "ab")
+
+
+def test_generate_never_picks_a_token_that_only_pads_the_vocabulary():
+    lm = imported(LM)
+    lm.VOCAB_SIZE = 100
+    args = lm.parse_args(["--max-new-tokens", "3"])
+    model = lm.build_model(args)
+    with torch.no_grad():
+        model.lm_head.bias[ord("a")] = 100
+        model.lm_head.bias[100:] = 1000
+    assert len(model.lm_head.bias) > 100 and lm.generate(model, "b", args) == "baaa"
+
+
 @pytest.mark.parametrize(
-    "precision, steps, batch_size, stops", [slow("fp32", 70, 6, 3), ("fp16", 25, 1, 1)]
+    "gpu, precision, tflops",
+    [
+        ("NVIDIA H100 80GB HBM3", "bf16", 989),
+        ("NVIDIA H100 PCIe", "bf16", 756),
+        ("NVIDIA H200 NVL", "bf16", 835),
+        ("NVIDIA A100-SXM4-80GB", "fp16", 312),
+        ("NVIDIA L4", "bf16", 121),
+        ("NVIDIA L40S", "bf16", 362),
+        ("Tesla T4", "fp16", 65),
+        ("NVIDIA L40", "bf16", None),
+        ("NVIDIA RTX A1000", "bf16", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "bf16", None),
+        ("NVIDIA H100 80GB HBM3", "fp32", None),
+    ],
 )
-def test_a_stopped_run_equals_an_uninterrupted_one(
-    flags, precision, steps, batch_size, stops, capsys
-):
-    flags = (*flags, "--steps", steps, "--batch-size", batch_size)
-    flags = (*flags, "--accumulate", 2, "--precision", precision)
-    on_warm_ranks(edited("train_lm.py", GPT_WITH_DROPOUT), *flags, "--out", "reference")
-    send_signal = "if (step, rank) == (22, 1): os.kill(os.getpid(), signal.SIGTERM)"
-    script = edited("train_lm.py", GPT_WITH_DROPOUT, after_step=send_signal)
-    for _ in range(stops):
-        assert "Stopped by a signal" in error_on_warm_ranks(script, *flags, "--out", "out")
-    on_warm_ranks(script, *flags, "--out", "out")
-    assert "Resuming" in capsys.readouterr().out
-    assert_same_model("out", "reference")
-    assert load("out/snapshot.pt")["scaler"] == load("reference/snapshot.pt")["scaler"]
+def test_the_peak_is_known_only_for_a_listed_gpu_in_16_bits(gpu, precision, tflops, monkeypatch):
+    lm = imported(LM)
+    lm.dist = SimpleNamespace(get_world_size=lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: gpu)
+    args = lm.parse_args(["--precision", precision])
+    model = lm.build_model(args)
+    peak = lm.peak_tokens_per_second(model, args, torch.device("cuda", 0))
+    if tflops is None:
+        assert peak is None
+    else:
+        assert peak * lm.flops_per_token(model, args) == pytest.approx(8 * tflops * 1e12)
+
+
+def test_the_flops_per_token_are_those_that_torch_counts():
+    def count():
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.utils.flop_counter import FlopCounterMode
+
+        lm = imported(LM)
+        args = lm.parse_args(["--context", "24"])
+        model = lm.build_model(args)
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            model(torch.zeros(1, 24, dtype=torch.long)).sum().backward()
+        return counter.get_total_flops(), 24 * lm.flops_per_token(model, args)
+
+    ((counted, estimated),) = launch(count, nprocs=1)
+    assert estimated == counted
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_exactly_from_its_last_snapshot(flags, capsys):
-    on_warm_ranks(edited("train_lm.py", GPT_WITH_DROPOUT), *flags, "--out", "reference")
-    script = edited("train_lm.py", GPT_WITH_DROPOUT, after_step=kill_rank_1_once(after=5))
-    with pytest.raises(RankError, match="SIGKILL"):
-        on_warm_ranks(script, *flags, "--save-every", 3, "--out", "out")
-    on_warm_ranks(script, *flags, "--save-every", 3, "--out", "out")
-    assert "at step 3" in capsys.readouterr().out
-    assert_same_model("out", "reference")
+def test_the_commented_lines_swap_in_a_hugging_face_tokenizer(capsys):
+    """It uses a tiny GPT-2 tokenizer that is saved in a folder, so that no network is needed."""
+    source = (TEMPLATES / LM).read_text()
+    head, start, rest = source.partition("    # from transformers import")
+    lines, end, tail = rest.partition("\n    return ")
+    uncommented = (start + lines).replace("    # ", "    ").replace("openai-community/gpt2", "tiny")
+    head = head.replace("VOCAB_SIZE = 256", "VOCAB_SIZE = 258")
+    Path("swapped.py").write_text(head + uncommented + end + tail)
+    flags = list(map(str, tiny_lm_flags()))
 
-
-@pytest.mark.slow
-def test_a_snapshot_from_a_different_run_is_rejected_and_left_unchanged(flags):
-    on_warm_ranks(SCRIPT, *flags)
-    before = Path("runs/train_lm/snapshot.pt").read_bytes()
-    for change in (("--steps", 9), ("--accumulate", 2), ("--width", 32)):
-        assert "Match it, or change --out" in error_on_warm_ranks(SCRIPT, *flags, *change)
-    Path("mon livre.txt").write_text("\n\n".join(paragraphs()).replace("sum", "mus"), "utf-8")
-    assert "Match it, or change --out" in error_on_warm_ranks(SCRIPT, *flags)
-    assert Path("runs/train_lm/snapshot.pt").read_bytes() == before
-
-
-@pytest.mark.parametrize("change", ["--text other.txt", slow("--save-every 3"), slow("--lr 0.1")])
-def test_ranks_with_different_texts_or_flags_are_rejected(flags, change):
-    Path("other.txt").write_text("\n\n".join(paragraphs(299)), encoding="utf-8")
-
-    def train():
-        other = change.split() if os.environ["RANK"] == "1" else []
-        runpy.run_path(str(SCRIPT))["main"]([*map(str, flags), *other])
-
-    with pytest.raises(RankError, match="the same text and flags"):
-        launch(train)
-
-
-def test_a_non_finite_gradient_ends_the_job_and_keeps_the_last_snapshot(flags):
-    corrupt = "if step == 5: optimizer.param_groups[0]['params'][0].data.fill_(float('nan'))"
-    script = edited("train_lm.py", after_step=corrupt)
-    assert "non-finite" in error_on_warm_ranks(script, *flags, "--save-every", 2)
-    assert load("runs/train_lm/snapshot.pt")["step"] == 4
-
-
-@pytest.mark.slow
-def test_the_commented_lines_swap_in_a_hugging_face_model(flags, capsys):
-    """Uses a tiny GPT-2 with random weights, saved in a folder, so that no network is needed."""
-
-    def save_model():
+    def train_and_generate():
         from tokenizers import pre_tokenizers
-        from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+        from transformers import GPT2Tokenizer
 
-        tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
-        GPT2Tokenizer({token: n for n, token in enumerate(tokens)}, []).save_pretrained("tiny")
-        special_tokens = {"bos_token_id": 256, "eos_token_id": 256}
-        config = GPT2Config(vocab_size=257, n_embd=16, n_layer=1, n_head=2, **special_tokens)
-        GPT2LMHeadModel(config).save_pretrained("tiny")
+        names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "of", "<|endoftext|>"]
+        tokenizer = GPT2Tokenizer({name: n for n, name in enumerate(names)}, [("o", "f")])
+        tokenizer.save_pretrained("tiny")
+        main = runpy.run_path("swapped.py")["main"]
+        main(flags)
+        main(["--out", "out", "--generate", "été of", "--max-new-tokens", "5"])
+        tokens = torch.frombuffer(bytearray(Path("out/tokens.bin").read_bytes()), dtype=torch.int16)
+        return tokens.tolist(), tokenizer.decode(tokens.tolist())
 
-    launch(save_model, nprocs=1)
-    users_part, _, rest = SCRIPT.read_text().partition("def parse_args")
-    # Uncomment the code. Comments that are prose begin with a capital letter.
-    users_part = re.sub(r"(?m)^    # ([a-z])", r"    \1", users_part)
-    swapped = users_part.replace("distilbert/distilgpt2", "tiny") + "def parse_args" + rest
-    Path("swapped.py").write_text(swapped)
-    for ranks in (1, 2):
-        extra_flags = ("--batch-size", 4 // ranks, "--lr", 0.001, "--out", ranks)
-        on_warm_ranks("swapped.py", *flags, *extra_flags, ranks=ranks)
-    assert "transformer.wte.weight" in load("2/model.pt")
-    assert_same_model(1, 2, atol=1e-4)
-
-
-def test_a_snapshot_of_format_1_still_resumes(capsys):
-    stored = ROOT / "tests/formats/v1/train_lm"
-    Path("out").mkdir()
-    Path("out/snapshot.pt").write_bytes((stored / "snapshot.pt").read_bytes())
-    on_warm_ranks(SCRIPT, "--text", stored / "text.txt", *TINY_GPT, "--steps", 8, "--out", "out")
-    assert "at step 4" in capsys.readouterr().out
-    assert_same_model("out", stored, atol=1e-4)
+    ((tokens, text),) = launch(train_and_generate, nprocs=1)
+    assert text == "<|endoftext|>".join(["", *paragraphs(), ""]) and 256 in tokens
+    assert len(load("out/model.pt")["lm_head.weight"]) == 320
+    assert "été of" in capsys.readouterr().out

@@ -208,7 +208,7 @@ def test_an_existing_model_is_left_alone(cli):
 
 @pytest.mark.parametrize(
     "name, writer",
-    [("v1/run", "fit"), ("v1/train_lm", "train_lm.py"), ("template-v2", "train_resumable.py")],
+    [("v1/run", "fit"), ("train_lm-v2", "train_lm.py"), ("template-v2", "train_resumable.py")],
 )
 def test_a_current_format_needs_no_upgrade(name, writer, cli):
     copy_run(name)
@@ -216,6 +216,15 @@ def test_a_current_format_needs_no_upgrade(name, writer, cli):
     before = files_of_run()
     code, output, _ = cli("upgrade", "out")
     assert code == 0 and f"{writer}'s current format, and needs no upgrade" in output
+    assert files_of_run() == before
+
+
+def test_a_snapshot_of_finetune_lm_needs_no_upgrade(cli):
+    copy_run("train_lm-v2")  # The two templates' snapshots differ only in their settings.
+    edit_snapshot(settings={"script": "finetune_lm.py", "--model": "tiny"})
+    before = files_of_run()
+    code, output, _ = cli("upgrade", "out")
+    assert code == 0 and "finetune_lm.py's current format, and needs no upgrade" in output
     assert files_of_run() == before
 
 
