@@ -1,9 +1,11 @@
 """Copies of the templates, edited as a user would edit them, and ways to run them."""
 
+import io
 import json
 import os
 import random
 import runpy
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
@@ -107,6 +109,17 @@ def tiny_lm_flags():
     """Write a text file, and return the flags that train a tiny GPT on it, in the folder `out`."""
     Path("mon livre.txt").write_text("\n\n".join(paragraphs()), encoding="utf-8")
     return ("--text", "mon livre.txt", *TINY_GPT, "--steps", 8, "--out", "out")
+
+
+def generated(prompt, *flags):
+    """What train_lm.py's --generate prints for the model in `out`, run in this process."""
+    main = imported(LM).main.__wrapped__  # Its @record would replace pytest's fault handler.
+    try:
+        with redirect_stdout(io.StringIO()) as output:
+            main(["--generate", prompt, "--device=cpu", "--out=out", *map(str, flags)])
+    finally:
+        torch.set_flush_denormal(False)  # main() turns it on for the whole process.
+    return output.getvalue().removesuffix("\n")
 
 
 def logged(folder, key):

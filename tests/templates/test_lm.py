@@ -17,6 +17,7 @@ from support.templates import (
     LM,
     TEMPLATES,
     edited,
+    generated,
     imported,
     logged,
     on_warm_ranks,
@@ -101,13 +102,14 @@ time.perf_counter = lambda: clock[0]
     assert re.search(r"Step 8 \| Loss: \S+ \| 64 tokens/s \| MFU: 0.0%", output)
 
 
-def generated(capsys, *flags):
-    capsys.readouterr()
-    imported(LM).main(["--out", "out", "--device", "cpu", *map(str, flags)])
-    return capsys.readouterr().out.removesuffix("\n")
+def test_denormal_numbers_are_flushed_during_training():
+    check = "assert torch.tensor(1e-30) * 1e-10 == 0; open('checked', 'w')"
+    assert torch.tensor(1e-30) * 1e-10 != 0
+    on_warm_ranks(edited(LM, after_step=check), *tiny_lm_flags(), "--steps", 1, ranks=1)
+    assert Path("checked").exists()
 
 
-def test_generate_continues_a_learned_text_without_the_sizes(capsys):
+def test_generate_continues_a_learned_text_without_the_sizes():
     Path("text.txt").write_text("abcdé\n\n" * 200, encoding="utf-8")
     sizes = ("--context", 8, "--width", 24, "--layers", 1, "--heads", 3)
     flags = ("--text", "text.txt", "--steps", 60, "--warmup", 2, "--lr", 0.03, "--out", "out")
@@ -117,17 +119,17 @@ def test_generate_continues_a_learned_text_without_the_sizes(capsys):
     assert logged("out", "tokens_per_second") and not logged("out", "mfu")
 
     greedy = ("--temperature", 0, "--max-new-tokens", 14)  # This is more than the context.
-    assert generated(capsys, "--generate", "ab", *greedy) == "abcdé\n\nabcdé\n\nab"
-    assert generated(capsys, "--generate", "", *greedy) == "abcdé\n\nabcdé"
-    hot = ("--generate", "ab", "--temperature", 50, "--max-new-tokens", 14)
-    assert generated(capsys, *hot) == generated(capsys, *hot)
-    assert generated(capsys, *hot) != generated(capsys, *hot, "--seed", 1)
+    assert generated("ab", *greedy) == "abcdé\n\nabcdé\n\nab"
+    assert generated("", *greedy) == "abcdé\n\nabcdé"
+    hot = ("ab", "--temperature", 50, "--max-new-tokens", 14)
+    assert generated(*hot) == generated(*hot)
+    assert generated(*hot) != generated(*hot, "--seed", 1)
 
     os.remove("out/model.pt")  # An unfinished run has only its snapshot.
-    assert generated(capsys, "--generate", "ab", *greedy) == "abcdé\n\nabcdé\n\nab"
+    assert generated("ab", *greedy) == "abcdé\n\nabcdé\n\nab"
     os.remove("out/snapshot.pt")
     with pytest.raises(SystemExit, match="There is no model in out"):
-        generated(capsys, "--generate", "ab")
+        generated("ab")
 
 
 def test_generate_never_picks_a_token_that_only_pads_the_vocabulary():

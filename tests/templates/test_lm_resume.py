@@ -20,6 +20,7 @@ from support.templates import (
     edited,
     error_on_warm_ranks,
     files_in,
+    generated,
     logged,
     on_warm_ranks,
     slow,
@@ -49,11 +50,6 @@ def finished_folder(tmp_path_factory):
 def finished_run(finished_folder):
     """Put a run that has finished on one rank in `out`."""
     shutil.copytree(finished_folder, "out")
-
-
-def results():
-    """The run's files without its tokens, which a refused job may have written again."""
-    return {name: data for name, data in files_in("out").items() if not name.startswith("tokens")}
 
 
 @pytest.mark.parametrize(
@@ -92,29 +88,29 @@ def test_a_run_that_is_stopped_and_then_killed_equals_an_uninterrupted_one(
 
 
 def test_a_finished_run_says_so_and_changes_nothing(flags, finished_run, capsys):
-    before = results()
+    before = files_in("out")
     on_warm_ranks(SCRIPT, *flags, "--batch-size", 1)  # Two ranks make the same global batch.
     output = capsys.readouterr().out
     assert "already finished" in output and "Test loss" not in output
-    assert results() == before
+    assert files_in("out") == before
 
 
-def test_a_run_that_was_killed_before_it_saved_its_model_finishes(
-    flags, finished_run, finished_folder
-):
-    os.remove("out/model.pt")
+def test_the_last_snapshot_alone_is_enough_to_finish(flags, finished_folder):
+    Path("out").mkdir()
+    shutil.copy(finished_folder / "snapshot.pt", "out")
     on_warm_ranks(SCRIPT, *flags, ranks=1)
     assert_same_model("out", finished_folder)
     assert logged("out", "test_loss") == logged(finished_folder, "test_loss")
+    assert files_in("out")["config.json"] == files_in(finished_folder)["config.json"]
 
 
 def test_a_run_without_a_snapshot_keeps_the_results_of_an_earlier_run(flags, finished_run):
     SNAPSHOT.unlink()
-    before = results()
+    before = files_in("out")
     on_warm_ranks(SCRIPT, *flags, "--heads", 2, ranks=1)
-    assert before.keys() == {"model.pt", "best.pt", "config.json", "metrics.jsonl"}
-    for name, data in before.items():
-        assert results()[name.replace(".", ".1.")] == data != results()[name]
+    after = files_in("out")
+    for name in ("model.pt", "best.pt", "config.json", "metrics.jsonl"):
+        assert after[name.replace(".", ".1.")] == before[name] != after[name]
 
 
 def refusals(*commands):
@@ -133,11 +129,9 @@ def refusals(*commands):
 
 
 def test_a_snapshot_of_another_run_is_refused_and_left_unchanged(flags, finished_run):
-    before = results()
-    Path("other.txt").write_bytes(Path("mon livre.txt").read_bytes().replace(b"sum", b"mus", 1))
+    before = files_in("out")
     Path("other.py").write_text(SCRIPT.read_text().replace("(0.9, 0.95)", "(0.9, 0.99)"))
     commands = {
-        "text's checksum": (SCRIPT, *flags, "--text", "other.txt"),
         "global batch size": (SCRIPT, *flags, "--accumulate", 2),
         "betas": ("other.py", *flags),
     }
@@ -146,18 +140,33 @@ def test_a_snapshot_of_another_run_is_refused_and_left_unchanged(flags, finished
         commands[f"--{name}"] = (SCRIPT, *flags, f"--{name}", value)
     for setting, message in zip(commands, refusals(*commands.values())):
         assert f"a run whose {setting} is" in message and "change --out" in message
-    assert results() == before
+    assert files_in("out") == before
+
+
+def write_other_text():
+    Path("other.txt").write_bytes(Path("mon livre.txt").read_bytes().replace(b"sum", b"mus", 1))
+
+
+def test_another_text_is_refused_with_or_without_the_runs_tokens(flags, finished_run):
+    write_other_text()
+    command = (SCRIPT, *flags, "--text", "other.txt")
+    before = files_in("out")
+    assert "a run with another text" in refusals(command)[0]
+    assert files_in("out") == before
+    os.remove("out/tokens.json")
+    assert "a run whose text's checksum is" in refusals(command)[0]
+    assert SNAPSHOT.read_bytes() == before["snapshot.pt"]
 
 
 def test_a_damaged_snapshot_or_model_is_refused(flags, finished_run):
     weights = load("out/model.pt")["lm_head.weight"].numpy().tobytes()
     for path in (SNAPSHOT, Path("out/model.pt")):
         path.write_bytes(path.read_bytes().replace(weights, bytes(len(weights))))
-    before = results()
+    before = files_in("out")
     assert "out/snapshot.pt is damaged" in error_on_warm_ranks(SCRIPT, *flags, ranks=1)
     with pytest.raises(SystemExit, match="out/model.pt is damaged"):
-        call_main(SCRIPT, "--generate", "a", "--out", "out", "--device", "cpu")
-    assert results() == before
+        generated("a")
+    assert files_in("out") == before
 
 
 @pytest.mark.parametrize("step, message", [(5, "The loss is nan"), slow(6, "NaN or inf")])
@@ -165,6 +174,19 @@ def test_nan_ends_the_job_and_keeps_the_last_good_snapshot(flags, step, message)
     corrupt = f"if step == {step}: optimizer.param_groups[0]['params'][0].data.fill_(math.nan)"
     assert message in error_on_warm_ranks(edited(LM, after_step=corrupt), *flags, "--save-every", 2)
     assert load(SNAPSHOT)["step"] == 4 and not Path("out/model.pt").exists()
+
+
+def test_fp16_gradients_that_are_always_nan_end_the_job(flags):
+    nan_gradients = """
+plain_model = build_model
+def build_model(args):
+    model = plain_model(args)
+    model.lm_head.bias.register_hook(lambda gradient: gradient * math.nan)
+    return model
+"""
+    flags = (*flags, "--precision", "fp16", "--steps", 30, "--context", 4)
+    error = error_on_warm_ranks(edited(LM, nan_gradients), *flags, ranks=1)
+    assert "gradients are always NaN" in error and not SNAPSHOT.exists()
 
 
 def test_a_second_job_in_the_same_folder_is_refused(flags, finished_run):
@@ -181,10 +203,11 @@ def test_a_second_job_in_the_same_folder_is_refused(flags, finished_run):
     [("--text other.txt", "text's checksum"), slow("--eval-every 3", "eval_every")],
 )
 def test_ranks_with_different_texts_or_flags_are_refused(flags, change, setting):
-    Path("other.txt").write_bytes(Path("mon livre.txt").read_bytes().replace(b"sum", b"mus", 1))
+    write_other_text()
 
     def train():
-        call_main(SCRIPT, *flags, *(change.split() if os.environ["RANK"] == "1" else []))
+        on_other_node = ["--out", "other", *change.split()] if os.environ["RANK"] == "1" else []
+        call_main(SCRIPT, *flags, *on_other_node)
 
     with pytest.raises(RankError, match=f"The ranks disagree on {setting}"):
         launch(train)

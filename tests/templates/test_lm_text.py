@@ -150,11 +150,12 @@ def test_a_text_whose_tokens_do_not_fit_on_the_disk_is_refused_before_tokenizing
     assert load_tokens(lm) == packed_bytes(DOCUMENTS)
 
 
-def test_a_restart_does_not_tokenize_again(lm, capsys):
+def test_a_restart_does_not_tokenize_again_even_with_a_copy_of_the_text(lm, capsys):
     first = tokens_of(lm, TEXT)
     assert "Tokenizing" in capsys.readouterr().out
     lm.read_pieces = None
     assert load_tokens(lm) == first
+    assert tokens_of(lm, TEXT, "copy.txt") == first
     assert f"Found {len(DOCUMENTS)} documents" in capsys.readouterr().out
 
 
@@ -171,10 +172,15 @@ def test_another_tokenizer_tokenizes_again(lm):
     assert load_tokens(lm) == packed_bytes(["TEXT"])
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "tokens.json"])
-def test_a_truncated_token_file_is_written_again(lm, name):
+def test_damaged_tokens_are_refused_with_advice_that_works(lm):
     tokens_of(lm, TEXT)
-    os.truncate(f"out/{name}", 20)
+    path = Path("out/tokens.bin")
+    path.write_bytes(path.read_bytes().replace(b"sum", b"mus", 1))
+    with pytest.raises(SystemExit, match="tokens.bin is damaged. Delete it"):
+        load_tokens(lm)
+    path.unlink()
+    assert load_tokens(lm) == packed_bytes(DOCUMENTS)
+    os.truncate("out/tokens.json", 20)
     assert load_tokens(lm) == packed_bytes(DOCUMENTS)
 
 

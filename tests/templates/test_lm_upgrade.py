@@ -1,8 +1,8 @@
 """`ddp-tutorial upgrade` for train_lm.py, and that template's stored runs of each format.
 
 tests/formats/v1/train_lm is from the template of commit 3a06445: a snapshot after 4 of 8 steps, and
-the final model.pt. template-weights/train_lm-v1-logits.pt has what that template's GPT computed
-with each. tests/formats/train_lm-v2 was stopped at the same step, on the same text.
+the final model.pt. template-v2-lm was stopped at the same step, on the same text. template-weights
+has the logits of the first under its own template, and the second's weights without a stop.
 """
 
 import errno
@@ -22,6 +22,7 @@ from support.templates import (
     edited,
     error_on_warm_ranks,
     files_in,
+    generated,
     imported,
     logged,
     on_warm_ranks,
@@ -42,14 +43,13 @@ def old_run():
 def assert_gives_old_logits(name):
     lm = imported(LM)
     model = lm.load_trained_model(lm.parse_args(["--out", "out"]))
-    stored = load(FORMATS / "template-weights/train_lm-v1-logits.pt")
+    stored = load(FORMATS / "template-weights/template-v1-lm-logits.pt")
     torch.testing.assert_close(model(stored["inputs"]), stored[name], atol=1e-4, rtol=0)
 
 
-def test_the_upgraded_weights_give_the_old_logits_and_generate(old_run, cli, capsys):
-    generate = ["--out", "out", "--generate", "Rank 1", "--max-new-tokens", "5"]
+def test_the_upgraded_weights_give_the_old_logits_and_generate(old_run, cli):
     with pytest.raises(SystemExit, match="run `ddp-tutorial upgrade out`"):
-        imported(LM).main(generate)
+        generated("Rank 1")
     before = files_in("out")
     code, output, _ = cli("upgrade", "out")
     assert code == 0 and "out/model.pt is from another run" in output
@@ -58,8 +58,7 @@ def test_the_upgraded_weights_give_the_old_logits_and_generate(old_run, cli, cap
     for name, data in before.items():
         assert files_in("out")[name.replace(".", ".format1.")] == data
 
-    imported(LM).main(generate)
-    assert capsys.readouterr().out.startswith("Rank 1")
+    assert generated("Rank 1", "--max-new-tokens", 5).startswith("Rank 1")
     assert_gives_old_logits("model.pt")
     MODEL.unlink()
     assert_gives_old_logits("snapshot.pt")
@@ -178,17 +177,19 @@ def test_a_bad_model_is_refused_before_anything_changes(old_run, reason, cli):
 
 
 def test_a_run_of_format_2_resumes_and_continues_its_metrics():
-    shutil.copytree(FORMATS / "train_lm-v2", "out")
+    shutil.copytree(FORMATS / "template-v2-lm", "out")
     stored = load(SNAPSHOT)
     metrics = Path("out/metrics.jsonl").read_text()
     on_warm_ranks(TEMPLATES / LM, *FLAGS, "--eval-every", 2)
-    expected = load(FORMATS / "template-weights/train_lm-v2.pt")
+    expected = load(FORMATS / "template-weights/template-v2-lm.pt")
     # The stored weights may have been rounded by another kind of CPU.
     torch.testing.assert_close(load(MODEL), expected, atol=1e-3, rtol=0)
     # The optimizer's own settings depend on the version of torch.
     names = list(stored["settings"])
     assert set(names[: names.index("optimizer")]) <= load(SNAPSHOT)["settings"].keys()
-    assert Path("out/tokens.bin").read_bytes() == (FORMATS / "train_lm-v2/tokens.bin").read_bytes()
+    assert (
+        Path("out/tokens.bin").read_bytes() == (FORMATS / "template-v2-lm/tokens.bin").read_bytes()
+    )
 
     all_metrics = Path("out/metrics.jsonl").read_text()
     assert all_metrics.startswith(metrics)

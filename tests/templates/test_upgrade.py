@@ -1,8 +1,9 @@
 """`ddp-tutorial upgrade`, and the templates' stored snapshots of each format.
 
-The runs in tests/formats/template-* were stopped in mid-epoch, on two ranks, and their models have
-dropout. Those of format 1 are from the templates of commit 3a06445. For each run, template-weights
-has the weights that the same template reached in two epochs without a stop.
+test_lm_upgrade.py covers train_lm.py. The classifiers' runs in tests/formats/template-* were
+stopped in mid-epoch, on two ranks, and their models have dropout. Those of format 1 are from the
+templates of commit 3a06445. For each run, template-weights has the weights that the same template
+reached in two epochs without a stop.
 """
 
 import errno
@@ -208,7 +209,12 @@ def test_an_existing_model_is_left_alone(cli):
 
 @pytest.mark.parametrize(
     "name, writer",
-    [("v1/run", "fit"), ("train_lm-v2", "train_lm.py"), ("template-v2", "train_resumable.py")],
+    [
+        ("v1/run", "fit"),
+        ("template-v2-lm", "train_lm.py"),
+        ("template-v2", "train_resumable.py"),
+        ("template-v2-finetune", "finetune_lm.py"),
+    ],
 )
 def test_a_current_format_needs_no_upgrade(name, writer, cli):
     copy_run(name)
@@ -216,15 +222,6 @@ def test_a_current_format_needs_no_upgrade(name, writer, cli):
     before = files_of_run()
     code, output, _ = cli("upgrade", "out")
     assert code == 0 and f"{writer}'s current format, and needs no upgrade" in output
-    assert files_of_run() == before
-
-
-def test_a_snapshot_of_finetune_lm_needs_no_upgrade(cli):
-    copy_run("train_lm-v2")  # The two templates' snapshots differ only in their settings.
-    edit_snapshot(settings={"script": "finetune_lm.py", "--model": "tiny"})
-    before = files_of_run()
-    code, output, _ = cli("upgrade", "out")
-    assert code == 0 and "finetune_lm.py's current format, and needs no upgrade" in output
     assert files_of_run() == before
 
 
