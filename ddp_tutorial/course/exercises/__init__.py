@@ -23,6 +23,7 @@ GRADER_MODULES = (
     "mastery",
     "own_ddp",
     "own_work",
+    "fine_tuning",
     "capstone",
 )
 STATUS_LABELS = {"passed": "✓ Passed.", "not yet": "○ Not yet.", "wrong": "✗ Not quite."}
