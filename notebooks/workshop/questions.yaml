@@ -128,7 +128,7 @@
       why: Its norm is about right, but its direction differs.
     - text: "No: each of the 100 tokens counts nine times as much as each of the 900"
       right: true
-      why: "Divide the summed loss by the global token count, and multiply by the world size. See lesson 15."
+      why: "Divide the summed loss by the global token count, and multiply by the world size. See lesson 17."
 
 - question: A script uses Accelerate, Lightning or the Hugging Face Trainer, with a batch size of 32, on 8 GPUs. What is the global batch size?
   answers:

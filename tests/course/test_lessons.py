@@ -109,6 +109,18 @@ def test_lesson_16_passes_without_the_frameworks_and_says_how_to_get_them():
     assert sum("%pip install" in output.get("text", "") for output in outputs) == 3
 
 
+@pytest.mark.slow
+def test_lesson_17_passes_without_transformers_and_says_how_to_get_it():
+    notebook = read_notebook(find_lesson("17"))
+    hide = "import sys; sys.modules.update(tokenizers=None, transformers=None)"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(hide))
+    assert execute(notebook, Path.cwd()) is None
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("%pip install" in output.get("text", "") for output in outputs) == 3
+    (exported,) = Path().glob("runs/*/finetune_lm.py")
+    assert exported.read_bytes() == (ROOT / "scripts/templates/finetune_lm.py").read_bytes()
+
+
 def test_every_name_in_lab_can_be_imported():
     assert all(getattr(lab, name) for name in dir(lab))
     with pytest.raises(ImportError):

@@ -141,7 +141,7 @@ def test_a_template_a_notebook_and_each_kind_of_job_file_can_be_downloaded(read)
 def test_a_templates_page_shows_the_whole_file_and_its_diff(book, template):
     page = parsed(book / f"templates-{template.stem}.html")
     assert page.select_one("#the-whole-file pre").get_text() == template.read_text()
-    inherits = template.stem not in ("train_single", "train_lm")
+    inherits = template.stem != "train_single"
     assert bool(page.select("#the-diff .gi")) == inherits
 
 

@@ -19,11 +19,12 @@ PARTS = {
     "Real jobs": ["0[67]_*"],
     "Clusters": ["0[89]_*", "10_*"],
     "Mastery": ["1[1-3]_*"],
-    "Your own work": ["1[4-6]_*"],
+    "Your own work": ["1[4-7]_*"],
     "Take home": [
         "scripts-README",
         "docs-templates",
         *(f"templates-train_{name}" for name in ("single", "ddp", "resumable", "streaming", "lm")),
+        "templates-finetune_lm",
         "docs-checklist",
     ],
     "Workshop": ["docs-teaching", "docs-book", "capstone", "questionnaire"],

@@ -12,6 +12,8 @@ BUILDS_ON = {
     "train_ddp.py": "train_single.py",
     "train_resumable.py": "train_ddp.py",
     "train_streaming.py": "train_resumable.py",
+    "train_lm.py": "train_resumable.py",
+    "finetune_lm.py": "train_lm.py",
 }
 KINDS_OF_SCRIPT = {
     "scripts/templates": "Templates",
@@ -53,7 +55,7 @@ def about_template(template: PurePosixPath, contents: Contents) -> str:
                 break
     sentences.append("[Templates](docs-templates.md) lists its flags, and says what to replace.")
     if template.name in BUILDS_ON:
-        sentences.append("[The diff](#the-diff) below shows what it adds to the previous template.")
+        sentences.append("[The diff](#the-diff) below shows what it adds to an earlier template.")
     return " ".join(sentences)
 
 
