@@ -9,7 +9,9 @@ import json
 import runpy
 import shutil
 import signal
+from datetime import datetime
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -111,6 +113,11 @@ def weights(folder="out/model"):
     return load_file(f"{folder}/model.safetensors")
 
 
+def momentum_norm(out):
+    states = load(f"{out}/snapshot.pt")["optimizer"]["state"].values()
+    return torch.cat([state["exp_avg"].flatten() for state in states]).norm()
+
+
 def assert_same_run(out, reference, exactly=False):
     assert losses(out) == pytest.approx(losses(reference), rel=0, abs=0 if exactly else 1e-4)
     actual = weights(f"{out}/model")
@@ -156,10 +163,11 @@ def test_a_greeting_an_empty_answer_and_an_answer_of_weight_0_are_not_labelled(t
 
 
 def test_a_tool_call_is_labelled_and_its_result_is_not(template):
-    with_calls = CHAT_TEMPLATE.replace("content }}", "content }}{{ message.tool_calls | join }}")
+    calls = "{% for call in message.tool_calls %}{{ call.function.name }}(){% endfor %}"
+    with_calls = CHAT_TEMPLATE.replace("content }}", "content }}" + calls)
     messages = [
         {"role": "user", "content": "Time?"},
-        {"role": "assistant", "content": None, "tool_calls": ["clock()"]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "clock"}}]},
         {"role": "tool", "content": "12"},
         {"role": "assistant", "content": "Noon"},
     ]
@@ -167,6 +175,15 @@ def test_a_tool_call_is_labelled_and_its_result_is_not(template):
     tokenizer = tiny_tokenizer("{{ tools[0].name }}" + with_calls)
     assert marked(template, tokenizer, template["parse_chat"](line)) == [
         "clock<user\nTime?><assistant\n[clock()>]<tool\n12><assistant\n[Noon>]"
+    ]
+    with pytest.raises(ValueError, match="drops 'clock' from the answer"):
+        marked(template, tiny_tokenizer(), template["parse_chat"](line))
+
+
+def test_a_reasoning_models_template_takes_answers_with_and_without_reasoning(template):
+    tokenizer = tiny_tokenizer(CHAT_TEMPLATE.replace("assistant\\n'", "assistant\\n(think)'"))
+    assert marked(template, tokenizer, chat("A", "B", "C", "(think)hmm(/think)D")) == [
+        "<user\nA><assistant\n[B>]<user\nC><assistant\n(think)[hmm(/think)D>]"
     ]
 
 
@@ -220,9 +237,10 @@ def test_a_model_with_no_chat_template_is_given_one_and_saved_with_it(template, 
     "chat_template, reason",
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{{ messages | length }}" + CHAT_TEMPLATE, "Set another tokenizer.chat_template"),
+        ("{{ messages | length }}" + CHAT_TEMPLATE, "changes the prompt"),
+        (CHAT_TEMPLATE.replace("message.content", "message.content[:1]"), "from the answer"),
     ],
-    ids=["raises", "changes the prompt"],
+    ids=["raises", "changes the prompt", "drops words"],
 )
 def test_a_chat_template_that_cannot_be_used_is_refused(chat_template, reason):
     tiny_tokenizer(chat_template).save_pretrained("tiny")
@@ -269,7 +287,7 @@ def test_long_and_unanswered_chats_are_reported_and_left_out(context, max_length
         ('{"text": "A"}', 'needs "messages"'),
         ('{"prompt": "A", "completion": 4}', 'the strings "prompt" and "completion"'),
         ('{"messages": "A"}', "must be a list"),
-        ('{"messages": [{"role": "Assistant", "content": "A"}]}', '"role"'),
+        ('{"messages": [{"role": "Assistant", "content": "A"}]}', "one has 'Assistant'"),
         ('{"messages": [{"role": "user", "content": [{"text": "A"}]}]}', '"content"'),
     ],
 )
@@ -280,14 +298,28 @@ def test_a_bad_line_is_named_by_its_number(line, reason):
     assert not files_in("out")
 
 
-def test_an_unusable_file_or_model_is_refused():
+def test_an_unusable_file_is_refused():
     Path("empty.jsonl").touch()
     assert "empty.jsonl has no chat" in refusal("--data", "empty.jsonl")
     assert "Cannot read missing.jsonl" in refusal("--data", "missing.jsonl")
     Path("utf16.jsonl").write_text(json.dumps(chat("A", "B")), encoding="utf-16")
     assert "not UTF-8" in refusal("--data", "utf16.jsonl")
-    Path("no_model").mkdir()
-    assert "Cannot load --model no_model" in refusal("--model", "no_model")
+
+
+def test_an_unusable_model_is_refused(capsys):
+    from transformers import BertConfig, GPT2Config
+
+    Path("empty").mkdir()
+    assert "Cannot load --model empty" in refusal("--model", "empty")
+    GPT2Config().save_pretrained("no_tokenizer")
+    assert "no_tokenizer has no fast tokenizer" in refusal("--model", "no_tokenizer")
+    shutil.copytree("tiny", "out/model")
+    refusal("--model", "./out/model/")
+    assert "the folder that this run would write" in capsys.readouterr().err
+    Path("tiny/model.safetensors").write_bytes(b"truncated")
+    assert "Cannot load --model tiny" in refusal()
+    BertConfig().save_pretrained("tiny")
+    assert "tiny is not a causal language model" in refusal()
 
 
 # ----- Batching and the loss ----------------------------------------------------------------------
@@ -303,6 +335,7 @@ def test_batches_have_similar_lengths_and_each_sample_once_an_epoch(template):
 
     batches = plan(seed=0)
     assert batches == plan(seed=0) != plan(seed=1)
+    assert max(batches[0]) == max(lengths), "running out of memory should happen at once"
     epochs = batches[:126], batches[126:]
     for epoch in epochs:
         assert sorted(itertools.chain(*epoch)) == lengths
@@ -418,12 +451,50 @@ def test_mixed_precision_keeps_float32_weights_and_resumes(precision, dtype, mon
     assert {tensor.dtype for tensor in weights().values()} == {torch.float32}
     assert losses()[0] == pytest.approx(losses("fp32")[0], rel=0.02)
     assert sum(losses()[4:]) < sum(losses()[:4])
-    assert bool(load("out/snapshot.pt")["scaler"]) == (precision == "fp16")
+    scaler = load("out/snapshot.pt")["scaler"]
+    assert bool(scaler) == (precision == "fp16")
+    # Adam would hide gradients that were clipped while they were still scaled up 65,536 times.
+    assert 0.3 < momentum_norm("out") / momentum_norm("fp32") < 3
 
     flags = ("--precision", precision, "--out", "resumed")
     assert "Stopped" in refusal(*flags, script=edited(NAME, STOP_AFTER_STEP_3))
     finetune(*flags)
     assert_same_run("resumed", "out", exactly=True)
+    assert load("resumed/snapshot.pt")["scaler"] == scaler
+
+
+def test_frozen_weights_stay_out_of_the_snapshot_and_the_run_resumes_exactly():
+    frozen = """
+plain_build_model = build_model
+
+
+def build_model(args):
+    model = plain_build_model(args)
+    model.model.layers[0].requires_grad_(False)
+    return model
+"""
+    finetune("--out", "uninterrupted", script=edited(NAME, frozen))
+    refusal(script=edited(NAME, frozen + STOP_AFTER_STEP_3))
+    assert not any("layers.0" in name for name in load("out/snapshot.pt")["model"])
+    assert "number of trained weights" in refusal()
+    finetune(script=edited(NAME, frozen))
+    assert_same_run("out", "uninterrupted", exactly=True)
+
+
+@pytest.mark.slow
+def test_a_multimodal_model_trains_on_text_although_its_vision_encoder_is_unused():
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    text = sizes | {"vocab_size": 258, "num_key_value_heads": 1, "attention_dropout": 0.5}
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    Gemma3ForConditionalGeneration(config).save_pretrained("tiny")
+    finetune()
+    flags = ("--batch-size", 1, "--accumulate", 2, "--activation-checkpointing", "--out", "ranks")
+    assert finetune_on_ranks(2, (SCRIPT, *flags)) == [None]
+    assert losses("ranks") == pytest.approx(losses(), abs=1e-4)
 
 
 def test_the_saved_model_opens_and_gives_the_trained_answers():
@@ -468,10 +539,11 @@ def test_another_runs_snapshot_is_refused_and_left_alone():
     before = files_in("out")
     shutil.copytree("tiny", "other")
     chats = random_chats(13, max_words=4)
-    chats[-1]["messages"][-1]["content"] += "!"
+    chats[-1]["messages"][0]["content"] += "!"
     for flag, value, setting in [
         ("--model", "other", "--model"),
         ("--data", write_chats(chats, "edited.jsonl"), "samples' checksum"),
+        ("--max-length", 80, "samples' checksum"),
         ("--accumulate", 2, "global batch size"),
         ("--epochs", 3, "--epochs"),
         ("--lr", 0.002, "--lr"),
@@ -480,9 +552,23 @@ def test_another_runs_snapshot_is_refused_and_left_alone():
         ("--precision", "bf16", "--precision"),
     ]:
         assert f"is for a run whose {setting} is" in refusal(flag, value)
+    tiny_tokenizer(" " + CHAT_TEMPLATE).save_pretrained("tiny")
+    assert "whose chat template's checksum is" in refusal()
     assert files_in("out") == before
     Path("out/snapshot.pt").write_bytes(before["snapshot.pt"][:-100])
     assert "out/snapshot.pt is damaged" in refusal()
+
+
+def test_a_run_resumes_on_another_day_although_its_chat_template_gives_the_date(monkeypatch):
+    tiny_tokenizer("{{ strftime_now('%d') }}" + CHAT_TEMPLATE).save_pretrained("tiny")
+    clock = Mock()
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+    clock.now.return_value = datetime(2025, 1, 1)
+    refusal(script=edited(NAME, STOP_AFTER_STEP_3))
+    clock.now.assert_called()
+    clock.now.return_value = datetime(2025, 1, 2)
+    finetune()
+    assert len(losses()) == 8
 
 
 def test_a_finished_model_is_never_lost(capsys):
@@ -506,6 +592,21 @@ def test_a_diverged_model_is_not_saved():
     )
     assert "The loss is nan" in refusal("--save-every", 2, script=edited(NAME, diverging))
     assert load("out/snapshot.pt")["step"] == 2 and not Path("out/model").exists()
+
+
+def test_an_fp16_run_that_skips_every_step_is_stopped():
+    nan_gradients = """
+plain_compute_loss = compute_loss
+
+
+def compute_loss(*args):
+    loss = plain_compute_loss(*args)
+    loss.register_hook(lambda gradient: gradient * math.nan)
+    return loss
+"""
+    write_chats([chat("A", "B")])
+    message = refusal("--precision", "fp16", "--epochs", 40, script=edited(NAME, nan_gradients))
+    assert "gradients are always NaN" in message and not Path("out/model").exists()
 
 
 def test_a_stored_run_of_format_2_resumes():
