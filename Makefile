@@ -38,7 +38,9 @@ lint: install-dev
 bench: install
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python benchmarks/check_speed.py
+	$(BIN)/python benchmarks/finetune_speed.py
 	$(BIN)/python benchmarks/launch_speed.py
+	$(BIN)/python benchmarks/lm_speed.py
 	$(BIN)/python benchmarks/stream_speed.py
 	$(BIN)/python benchmarks/train_speed.py
 

@@ -1,5 +1,7 @@
 """The templates on a GPU, alone and as two NCCL ranks that share it."""
 
+import json
+import os
 import re
 import runpy
 import signal
@@ -9,11 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from ddp_tutorial import RankError, launch
 from ddp_tutorial.launching.shell import Job, run
 from support import ROOT, accuracy, load, torchrun, words
+from support.chats import chat, random_chats, save_tiny_model, write_chats
 from support.templates import (
     AWKWARD_DATA,
     AWKWARD_MODEL,
@@ -30,6 +34,7 @@ from support.templates import (
 )
 
 needs_webdataset = pytest.mark.skipif(not find_spec("webdataset"), reason="needs webdataset")
+needs_transformers = pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
 RESUMABLE = ["train_resumable.py", pytest.param("train_streaming.py", marks=needs_webdataset)]
 DISTRIBUTED = ["train_ddp.py", *RESUMABLE]
 DETERMINISTIC = """
@@ -201,6 +206,10 @@ def test_an_fp16_run_resumes_exactly_with_its_loss_scale(name, ranks, capsys):
     assert scaler["scale"] > 1 and scaler == load("uninterrupted/snapshot.pt")["scaler"]
 
 
+def count_syncs(caught_warnings):
+    return sum("synchronizing CUDA" in str(warning.message) for warning in caught_warnings)
+
+
 def observe_forward_passes(script, flags):
     """Run the template, and return a record of each batch that went through its model."""
     records = []
@@ -217,7 +226,7 @@ def observe_forward_passes(script, flags):
             loader, batch = loads.pop()
             record = {
                 "training": module.training,
-                "syncs": sum("synchronizing CUDA" in str(warning.message) for warning in caught),
+                "syncs": count_syncs(caught),
                 "workers": loader.num_workers,
                 "pinned": all(tensor.is_pinned() for tensor in batch),
                 "on_gpu": logits.is_cuda,
@@ -268,29 +277,134 @@ def test_by_default_workers_load_pinned_batches_and_the_host_rarely_waits(name, 
         assert record["on_gpu"] and record["dtype"] == dtype
 
 
-@pytest.mark.parametrize(
-    "precision, ranks",
-    [
-        pytest.param("fp32", 1, marks=pytest.mark.gpu(1)),
-        pytest.param("bf16", 1, marks=[pytest.mark.gpu(1), pytest.mark.warm]),
-        pytest.param("fp16", 1, marks=pytest.mark.gpu(1)),
-        pytest.param("fp32", 2, marks=pytest.mark.gpu(2)),
-        pytest.param("bf16", 2, marks=pytest.mark.gpu(2)),
-        pytest.param("fp16", 2, marks=[pytest.mark.gpu(2), pytest.mark.warm]),
-    ],
-)
-def test_the_language_model_learns_and_resumes_exactly(precision, ranks, capsys):
-    text = ROOT / "tests/formats/v1/train_lm/text.txt"
-    flags = [*TINY_GPT, "--text", text, "--steps", 12, "--accumulate", 2, "--precision", precision]
+LM_STEPS = 24
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-    def train(out, after_step):
-        script = edited("train_lm.py", GPT_WITH_DROPOUT, DETERMINISTIC, after_step)
-        on_warm_ranks(script, *flags, "--out", out, ranks=ranks)
 
-    with pytest.raises(RankError, match="Stopped by a signal"):
-        train("out", f"if step == 5: os.kill(os.getpid(), {signal.SIGUSR1:d})")
-    train("out", ON_A_GPU)
-    train("uninterrupted", ON_A_GPU)
-    output = capsys.readouterr().out
-    assert "Resuming" in output and float(re.findall(r"Test loss: (\S+)", output)[-1]) < 5
-    assert_same_model("out", "uninterrupted")
+def precisions_and_ranks(warm):
+    cases = []
+    for precision in DTYPES:
+        for ranks in (1, 2):
+            marks = [pytest.mark.gpu(ranks)]
+            if (precision, ranks) in warm:
+                marks.append(pytest.mark.warm)
+            cases.append(pytest.param(precision, ranks, marks=marks))
+    return pytest.mark.parametrize("precision, ranks", cases)
+
+
+def train_with_and_without_a_stop(script, flags, folder):
+    """Train into out/, with a stop after step 5, and then into uninterrupted/.
+
+    Return the linear layers' devices and dtypes, and the host's waits in 20 uninterrupted steps.
+    """
+    linear_outputs = set()
+    syncs_by_step = []
+
+    def observe_layer(module, _inputs, output):
+        if isinstance(module, torch.nn.Linear):
+            linear_outputs.add((str(output.device), output.dtype))
+
+    def observe_step(*_):
+        syncs_by_step.append(count_syncs(caught))
+        if len(syncs_by_step) == 5:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    main = runpy.run_path(str(script))["main"]
+    flags = list(map(str, flags))
+    torch.nn.modules.module.register_module_forward_hook(observe_layer)
+    register_optimizer_step_post_hook(observe_step)
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with pytest.raises(SystemExit, match="Stopped by a signal"):
+            main([*flags, f"--out={folder}/out"])
+        main([*flags, f"--out={folder}/out"])
+        main([*flags, f"--out={folder}/uninterrupted"])
+    torch.cuda.set_sync_debug_mode("default")
+    assert len(syncs_by_step) == 2 * LM_STEPS
+    return linear_outputs, syncs_by_step[-1] - syncs_by_step[-21]
+
+
+def check_language_model_runs(observations, precision):
+    for rank, (linear_outputs, syncs) in enumerate(observations):
+        assert linear_outputs == {(f"cuda:{rank}", DTYPES[precision])}
+        # Logging has to read the loss, so a count of 0 would mean that nothing was counted.
+        assert 0 < syncs <= 2
+    resumed = load("out/snapshot.pt")
+    uninterrupted = load("uninterrupted/snapshot.pt")
+    torch.testing.assert_close(resumed["model"], uninterrupted["model"], atol=0, rtol=0)
+    assert resumed["scaler"] == uninterrupted["scaler"]
+    assert bool(resumed["scaler"]) == (precision == "fp16")
+    losses = logged("loss")
+    assert losses[-1] < losses[0] - 1
+
+
+def logged(name):
+    records = map(json.loads, Path("out/metrics.jsonl").read_text().splitlines())
+    return [record[name] for record in records if name in record]
+
+
+LM_FLAGS = [*TINY_GPT, "--text", ROOT / "tests/formats/v1/train_lm/text.txt", "--steps", LM_STEPS]
+
+
+@precisions_and_ranks(warm=[("bf16", 1), ("fp16", 2)])
+def test_pretraining_rarely_waits_resumes_exactly_and_generates(precision, ranks, capsys):
+    script = edited("train_lm.py", GPT_WITH_DROPOUT, DETERMINISTIC)
+    flags = [*LM_FLAGS, "--accumulate", 2, "--log-every", 20, "--precision", precision]
+    observations = launch(train_with_and_without_a_stop, script, flags, Path.cwd(), nprocs=ranks)
+
+    check_language_model_runs(observations, precision)
+    assert logged("test_loss")[-1] < logged("loss")[0] - 1
+    assert all(tensor.is_cpu for tensor in load("out/model.pt").values())
+    capsys.readouterr()
+    on_warm_ranks(script, "--generate=Once", "--max-new-tokens=40", "--out=out", ranks=1)
+    assert re.search(r"(?s)Once.{30}", capsys.readouterr().out)
+
+
+@pytest.mark.gpu(1)
+def test_compiled_pretraining_learns_in_bf16_and_generates_on_the_cpu():
+    script = TEMPLATES / "train_lm.py"
+    flags = [*LM_FLAGS, "--eval-every", 10, "--compile", "--precision", "bf16", "--out", "out"]
+    assert "cuda:0, nccl" in run(words("python", script, *flags), timeout=400)
+    test_losses = logged("test_loss")
+    assert len(test_losses) == 3 and test_losses[-1] < logged("loss")[0] - 1
+    output = run(words("python", script, "--generate=Once", "--device=cpu", "--out=out"))
+    assert re.search(r"(?s)Once.{30}", output)
+
+
+def fine_tune_and_answer(script, flags, folder):
+    """Importing transformers takes seconds, so everything that needs it happens in these ranks."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    rank = int(os.environ["RANK"])
+    os.mkdir(f"rank{rank}")
+    os.chdir(f"rank{rank}")
+    questions = [each["messages"][0]["content"] for each in random_chats(4 * LM_STEPS)]
+    data = write_chats([chat(question, "Yes") for question in questions])
+    flags = ["--model", save_tiny_model(), "--data", data, *flags]
+    observation = train_with_and_without_a_stop(script, flags, folder)
+    if rank > 0:  # Rank 0 may still be saving the model.
+        return observation, None
+
+    tokenizer = AutoTokenizer.from_pretrained(folder / "out/model")
+    model = AutoModelForCausalLM.from_pretrained(folder / "out/model").cuda()
+    prompt = tokenizer.apply_chat_template(
+        chat("cat")["messages"], add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    tokens = model.generate(**prompt.to("cuda"), max_new_tokens=8, do_sample=False)
+    answer = tokens[0, prompt["input_ids"].shape[1] :].tolist()
+    return observation, tokenizer.decode(answer, skip_special_tokens=True)
+
+
+@needs_transformers
+@precisions_and_ranks(warm=[("bf16", 1)])
+def test_fine_tuning_rarely_waits_resumes_exactly_and_answers(precision, ranks):
+    script = Path(edited("finetune_lm.py", data=DETERMINISTIC)).absolute()
+    flags = ["--epochs", 1, "--batch-size", 4 // ranks, "--lr", 0.02, "--precision", precision]
+    if precision == "fp16":
+        flags.append("--activation-checkpointing")
+    results = launch(fine_tune_and_answer, script, flags, Path.cwd(), nprocs=ranks)
+
+    observations, answers = zip(*results)
+    check_language_model_runs(observations, precision)
+    assert answers[0] == "Yes"

@@ -13,8 +13,8 @@ from support.environments import environment_with_only
 from support.lessons import LESSONS
 
 pytestmark = [linux, pytest.mark.slow]
-# The packages that `make test-gpu` may rely on, plus webdataset for the streaming template.
-PACKAGES = ("torch", "torchvision", "pytest", "cloudpickle", "psutil", "webdataset")
+# The packages that `make test-gpu` may rely on, plus the two that only one template needs each.
+PACKAGES = ("torch", "torchvision", "pytest", "cloudpickle", "psutil", "webdataset", "transformers")
 GPU_TESTS = sorted((ROOT / "tests").glob("test_gpu*.py"))
 
 
@@ -47,7 +47,7 @@ def test_the_parts_of_make_test_gpu_hold_each_gpu_test_and_each_lesson_once():
     for name, part in tool["PARTS"].items():
         if name.startswith("lessons"):
             notebooks += tool["select_notebooks"](*part.args)
-        elif name != "speed":
+        elif not name.startswith("speed"):
             test_files += part.args[0]
     assert sorted(ROOT / file for file in test_files) == GPU_TESTS
     assert sorted(notebooks) == sorted(LESSONS)

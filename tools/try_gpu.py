@@ -1,4 +1,4 @@
-"""`make test-gpu`: every test that one GPU can run, the lessons, and the GPU benchmark.
+"""`make test-gpu`: every test that one GPU can run, the lessons, and the GPU benchmarks.
 
 python tools/try_gpu.py [PART ...]
 
@@ -124,8 +124,11 @@ def run_lessons(first: str, stop: str | None) -> bool:
     return print_results("Lesson", [path.stem for path in notebooks], map(run_notebook, notebooks))
 
 
-def run_benchmark() -> bool:
-    return subprocess.run([sys.executable, "benchmarks/gpu_speed.py", "1"]).returncode == 0
+def run_benchmark(script: str, rounds: int, packages: Iterable[str] = ()) -> bool:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        print(f"Not run: needs {' and '.join(missing)}.")
+        return True
+    return subprocess.run([sys.executable, f"benchmarks/{script}", str(rounds)]).returncode == 0
 
 
 PARTS: dict[str, Callable[[], bool]] = {
@@ -134,8 +137,13 @@ PARTS: dict[str, Callable[[], bool]] = {
     "lessons-1": partial(run_lessons, "00", "05"),
     "lessons-2": partial(run_lessons, "05", "08"),
     "lessons-3": partial(run_lessons, "08", "13"),
-    "lessons-4": partial(run_lessons, "13", None),
-    "speed": run_benchmark,
+    "lessons-4": partial(run_lessons, "13", "16"),
+    "lessons-5": partial(run_lessons, "16", None),
+    "speed": partial(run_benchmark, "gpu_speed.py", 1),
+    "speed-lm": partial(run_benchmark, "lm_speed.py", 10),
+    "speed-finetune": partial(
+        run_benchmark, "finetune_speed.py", 3, packages=["transformers", "accelerate"]
+    ),
 }
 
 
