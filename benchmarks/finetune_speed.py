@@ -25,6 +25,9 @@ from typing import Any, NamedTuple
 
 # The Trainer would spread a batch over all the GPUs that it sees.
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+# On a GPU, transformers would download kernels from the Hub. No contender uses them here.
+os.environ["USE_HUB_KERNELS"] = "NO"
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import tokenizers
 import torch

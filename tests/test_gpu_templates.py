@@ -374,6 +374,7 @@ def test_compiled_pretraining_learns_in_bf16_and_generates_on_the_cpu():
 
 def fine_tune_and_answer(script, flags, folder):
     """Importing transformers takes seconds, so everything that needs it happens in these ranks."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     rank = int(os.environ["RANK"])
@@ -387,7 +388,7 @@ def fine_tune_and_answer(script, flags, folder):
         return observation, None
 
     tokenizer = AutoTokenizer.from_pretrained(folder / "out/model")
-    model = AutoModelForCausalLM.from_pretrained(folder / "out/model").cuda()
+    model = AutoModelForCausalLM.from_pretrained(folder / "out/model", use_kernels=False).cuda()
     prompt = tokenizer.apply_chat_template(
         chat("cat")["messages"], add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
