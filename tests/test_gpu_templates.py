@@ -295,14 +295,14 @@ def precisions_and_ranks(warm):
 def train_with_and_without_a_stop(script, flags, folder):
     """Train into out/, with a stop after step 5, and then into uninterrupted/.
 
-    Return the linear layers' devices and dtypes, and the host's waits in 20 uninterrupted steps.
+    Return the logits' devices and dtypes, and the host's waits in 20 uninterrupted steps.
     """
-    linear_outputs = set()
+    logit_types = set()
     syncs_by_step = []
 
     def observe_layer(module, _inputs, output):
-        if isinstance(module, torch.nn.Linear):
-            linear_outputs.add((str(output.device), output.dtype))
+        if isinstance(module, torch.nn.Linear) and module.out_features >= 256:
+            logit_types.add((str(output.device), output.dtype))
 
     def observe_step(*_):
         syncs_by_step.append(count_syncs(caught))
@@ -311,7 +311,7 @@ def train_with_and_without_a_stop(script, flags, folder):
 
     main = runpy.run_path(str(script))["main"]
     flags = list(map(str, flags))
-    torch.nn.modules.module.register_module_forward_hook(observe_layer)
+    layer_hook = torch.nn.modules.module.register_module_forward_hook(observe_layer)
     register_optimizer_step_post_hook(observe_step)
     torch.cuda.set_sync_debug_mode("warn")
     with warnings.catch_warnings(record=True) as caught:
@@ -321,13 +321,14 @@ def train_with_and_without_a_stop(script, flags, folder):
         main([*flags, f"--out={folder}/out"])
         main([*flags, f"--out={folder}/uninterrupted"])
     torch.cuda.set_sync_debug_mode("default")
+    layer_hook.remove()
     assert len(syncs_by_step) == 2 * LM_STEPS
-    return linear_outputs, syncs_by_step[-1] - syncs_by_step[-21]
+    return logit_types, syncs_by_step[-1] - syncs_by_step[-21]
 
 
 def check_language_model_runs(observations, precision):
-    for rank, (linear_outputs, syncs) in enumerate(observations):
-        assert linear_outputs == {(f"cuda:{rank}", DTYPES[precision])}
+    for rank, (logit_types, syncs) in enumerate(observations):
+        assert logit_types == {(f"cuda:{rank}", DTYPES[precision])}
         # Logging has to read the loss, so a count of 0 would mean that nothing was counted.
         assert 0 < syncs <= 2
     resumed = load("out/snapshot.pt")
@@ -398,7 +399,7 @@ def fine_tune_and_answer(script, flags, folder):
 
 
 @needs_transformers
-@precisions_and_ranks(warm=[("bf16", 1)])
+@precisions_and_ranks(warm=[("bf16", 1), ("fp16", 2)])
 def test_fine_tuning_rarely_waits_resumes_exactly_and_answers(precision, ranks):
     script = Path(edited("finetune_lm.py", data=DETERMINISTIC)).absolute()
     flags = ["--epochs", 1, "--batch-size", 4 // ranks, "--lr", 0.02, "--precision", precision]

@@ -181,6 +181,7 @@ def enforce_devices(gpus):
     torch.cuda.manual_seed = lambda seed: generator().manual_seed(seed)
     torch.cuda.manual_seed_all = lambda seed: seed_all(seed)
     torch.cuda.get_rng_state = lambda device="cuda": generator(device).get_state()
+    torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
     torch.cuda.set_rng_state = lambda state, device="cuda": generator(device).set_state(state)
     return mode
 
