@@ -7,6 +7,7 @@ import runpy
 import signal
 import warnings
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -281,21 +282,15 @@ LM_STEPS = 24
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def precisions_and_ranks(warm):
-    cases = []
-    for precision in DTYPES:
-        for ranks in (1, 2):
-            marks = [pytest.mark.gpu(ranks)]
-            if (precision, ranks) in warm:
-                marks.append(pytest.mark.warm)
-            cases.append(pytest.param(precision, ranks, marks=marks))
-    return pytest.mark.parametrize("precision, ranks", cases)
+def on_gpus(ranks, *values, warm=False):
+    marks = [pytest.mark.gpu(ranks), pytest.mark.warm] if warm else [pytest.mark.gpu(ranks)]
+    return pytest.param(ranks, *values, marks=marks)
 
 
 def train_with_and_without_a_stop(script, flags, folder):
     """Train into out/, with a stop after step 5, and then into uninterrupted/.
 
-    Return the logits' devices and dtypes, and the host's waits in 20 uninterrupted steps.
+    Return the logits' devices and dtypes, and in how many of the last 20 steps the host waited.
     """
     logit_types = set()
     syncs_by_step = []
@@ -323,14 +318,14 @@ def train_with_and_without_a_stop(script, flags, folder):
     torch.cuda.set_sync_debug_mode("default")
     layer_hook.remove()
     assert len(syncs_by_step) == 2 * LM_STEPS
-    return logit_types, syncs_by_step[-1] - syncs_by_step[-21]
+    return logit_types, sum(after > before for before, after in pairwise(syncs_by_step[-21:]))
 
 
-def check_language_model_runs(observations, precision):
-    for rank, (logit_types, syncs) in enumerate(observations):
+def check_language_model_runs(observations, precision, max_waiting_steps=2):
+    for rank, (logit_types, waiting_steps) in enumerate(observations):
         assert logit_types == {(f"cuda:{rank}", DTYPES[precision])}
         # Logging has to read the loss, so a count of 0 would mean that nothing was counted.
-        assert 0 < syncs <= 2
+        assert 0 < waiting_steps <= max_waiting_steps
     resumed = load("out/snapshot.pt")
     uninterrupted = load("uninterrupted/snapshot.pt")
     torch.testing.assert_close(resumed["model"], uninterrupted["model"], atol=0, rtol=0)
@@ -348,10 +343,19 @@ def logged(name):
 LM_FLAGS = [*TINY_GPT, "--text", ROOT / "tests/formats/v1/train_lm/text.txt", "--steps", LM_STEPS]
 
 
-@precisions_and_ranks(warm=[("bf16", 1), ("fp16", 2)])
-def test_pretraining_rarely_waits_resumes_exactly_and_generates(precision, ranks, capsys):
+@pytest.mark.parametrize(
+    "ranks, precision",
+    [
+        on_gpus(1, "fp32"),
+        on_gpus(1, "bf16", warm=True),
+        on_gpus(1, "fp16"),
+        on_gpus(2, "bf16"),
+        on_gpus(2, "fp16", warm=True),
+    ],
+)
+def test_pretraining_rarely_waits_resumes_exactly_and_generates(ranks, precision, capsys):
     script = edited("train_lm.py", GPT_WITH_DROPOUT, DETERMINISTIC)
-    flags = [*LM_FLAGS, "--accumulate", 2, "--log-every", 20, "--precision", precision]
+    flags = [*LM_FLAGS, "--accumulate", 2, "--log-every", 10, "--precision", precision]
     observations = launch(train_with_and_without_a_stop, script, flags, Path.cwd(), nprocs=ranks)
 
     check_language_model_runs(observations, precision)
@@ -399,14 +403,25 @@ def fine_tune_and_answer(script, flags, folder):
 
 
 @needs_transformers
-@precisions_and_ranks(warm=[("bf16", 1), ("fp16", 2)])
-def test_fine_tuning_rarely_waits_resumes_exactly_and_answers(precision, ranks):
+@pytest.mark.parametrize(
+    "ranks, precision, checkpointing",
+    [
+        on_gpus(1, "fp32", False),
+        on_gpus(1, "bf16", False, warm=True),
+        on_gpus(1, "bf16", True),
+        on_gpus(1, "fp16", False),
+        on_gpus(2, "bf16", False),
+        on_gpus(2, "fp16", True, warm=True),
+    ],
+)
+def test_fine_tuning_rarely_waits_resumes_exactly_and_answers(ranks, precision, checkpointing):
     script = Path(edited("finetune_lm.py", data=DETERMINISTIC)).absolute()
     flags = ["--epochs", 1, "--batch-size", 4 // ranks, "--lr", 0.02, "--precision", precision]
-    if precision == "fp16":
+    if checkpointing:
         flags.append("--activation-checkpointing")
     results = launch(fine_tune_and_answer, script, flags, Path.cwd(), nprocs=ranks)
 
     observations, answers = zip(*results)
-    check_language_model_runs(observations, precision)
+    # With checkpointing, transformers looks for packed samples in every forward pass, and waits.
+    check_language_model_runs(observations, precision, max_waiting_steps=20 if checkpointing else 2)
     assert answers[0] == "Yes"

@@ -145,7 +145,7 @@ def synchronizes(name, args, kwargs, gpu_indices, target):
     if name == "__getitem__":  # The size of a masked selection depends on the mask's values.
         return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
     if name in TENSOR_CONSTRUCTORS and not isinstance(args[-1], Tensor):
-        return True
+        return not (isinstance(args[-1], list) and len(args[-1]) == 0)  # Then nothing is copied.
     if name == "copy_":
         source, target = gpu_indices[1], gpu_indices[0]
     elif name in MOVES:
