@@ -413,7 +413,7 @@ def fine_tune_and_answer(script, flags, folder):
         on_gpus(1, "bf16", True),
         on_gpus(1, "fp16", False),
         on_gpus(2, "bf16", False),
-        on_gpus(2, "fp16", True, warm=True),
+        on_gpus(2, "fp16", True),
     ],
 )
 def test_fine_tuning_rarely_waits_resumes_exactly_and_answers(ranks, precision, checkpointing):
