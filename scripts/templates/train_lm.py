@@ -5,7 +5,7 @@ One GPU:
 One node, with a rank for each GPU, and GPT-2 small's layers (see also build_tokenizer):
     torchrun --standalone --nproc-per-node=gpu train_lm.py --text corpus.txt --precision bf16 \\
         --compile --context 1024 --width 768 --layers 12 --heads 12 \\
-        --lr 0.0006 --warmup 200 --steps 5000
+        --accumulate 8 --lr 0.0006 --warmup 200 --steps 5000
 Two nodes (run this on each, with N = 0 or 1, and node 0's address as NODE_0):
     torchrun --nnodes=2 --nproc-per-node=gpu --node-rank=N --master-addr=NODE_0 \\
         train_lm.py --text corpus.txt --precision bf16
@@ -34,6 +34,7 @@ To fine-tune a Hugging Face model, use finetune_lm.py instead.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import fcntl
 import io
 import itertools
@@ -204,7 +205,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
     stop = StopRequest()
 
     # Build the data, the model and the optimizer.
-    tokens, checksum = load_tokens(args)
+    tokens, checksum, token_map = load_tokens(args)
     train_set, test_set = split_tokens(tokens, args)
     torch.manual_seed(args.seed)
     model = build_model(args).to(device).train()
@@ -239,6 +240,7 @@ def train(args: argparse.Namespace, device: torch.device) -> bool:
         loss = train_step(ddp_model, loss_fn, inputs, targets, state, args)
         state.step += 1
         logger.add_step(loss, targets.numel())
+        token_map.madvise(mmap.MADV_DONTNEED)  # Leave the pages that were read to the page cache.
 
         # These calls communicate, so do not put them under `if rank == 0`.
         stopping = stop.requested_on_any_rank()
@@ -472,8 +474,8 @@ def load_trained_model(args: argparse.Namespace) -> nn.Module:
 # ----- Tokenizing the text ------------------------------------------------------------------------
 
 
-def load_tokens(args: argparse.Namespace) -> tuple[Tensor, int]:
-    """Return the text's tokens, memory-mapped from a file in --out, and their checksum."""
+def load_tokens(args: argparse.Namespace) -> tuple[Tensor, int, mmap.mmap]:
+    """Return the text's tokens, their checksum, and the memory map of the file that holds them."""
     tokens_path = args.out / "tokens.bin"
     info_path = args.out / "tokens.json"
     args.out.mkdir(parents=True, exist_ok=True)
@@ -500,7 +502,7 @@ def load_tokens(args: argparse.Namespace) -> tuple[Tensor, int]:
         log('Each line of this JSONL file is a document, and only its "text" is read.')
     else:
         log("Blank lines separate documents. If each line is one, put a blank line after each.")
-    return tokens, info["checksum"]
+    return tokens, info["checksum"], mapped
 
 
 def tokenize(text_path: Path, tokens_path: Path) -> dict[str, Any]:
@@ -782,9 +784,9 @@ def warm_up_ddp(ddp_model: nn.Module, device: torch.device) -> None:
 @record  # If a rank fails, torchrun's final report shows its traceback.
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    # Sharp attention produces denormal numbers, which make a CPU several times slower.
-    torch.set_flush_denormal(True)
     device = choose_device(args.device)
+    if device.type == "cpu":
+        tune_for_cpu()
     if args.generate is None:
         run_training(args, device)
     elif os.environ.get("RANK", "0") == "0":
@@ -1203,6 +1205,16 @@ def check_ranks_agree(args: argparse.Namespace, settings: dict[str, Any]) -> Non
 
 
 # ----- Small helpers ------------------------------------------------------------------------------
+
+
+def tune_for_cpu() -> None:
+    # Sharp attention produces denormal numbers, which make a CPU several times slower.
+    torch.set_flush_denormal(True)
+    if sys.platform == "linux":
+        # Keep freed memory, as torch does on a GPU, or every step faults it in again.
+        m_trim_threshold, m_mmap_threshold = -1, -3  # These are from glibc's malloc.h.
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**30)
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:

@@ -36,7 +36,7 @@ def parse(lm, *flags):
 
 
 def load_tokens(lm, name="text.txt"):
-    tokens, _ = lm.load_tokens(parse(lm, "--text", name))
+    tokens, _, _ = lm.load_tokens(parse(lm, "--text", name))
     return tokens.long().tolist()
 
 
@@ -190,7 +190,7 @@ def test_the_highest_token_survives_in_the_smallest_type(lm, vocab_size, size):
     lm.VOCAB_SIZE = vocab_size
     lm.build_tokenizer = lambda: (lambda text: [highest] * len(text), None, 5)
     Path("text.txt").write_text("ab")
-    tokens, _ = lm.load_tokens(parse(lm, "--text", "text.txt"))
+    tokens, _, _ = lm.load_tokens(parse(lm, "--text", "text.txt"))
     inputs, targets = lm.TokenWindows(tokens, context=3)[0]
     assert (inputs.tolist(), targets.tolist()) == ([5, highest, highest], [highest, highest, 5])
     assert Path("out/tokens.bin").stat().st_size == 4 * size
