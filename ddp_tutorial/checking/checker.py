@@ -2,16 +2,15 @@
 
 import os
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ddp_tutorial.checking import failures
-from ddp_tutorial.checking.job import CheckedJob, StopReason
-from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS, Plan, ScratchDir, Truncation
+from ddp_tutorial.checking.experiments import record_run
+from ddp_tutorial.checking.job import StopReason
+from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS, Plan, Truncation
 from ddp_tutorial.checking.report import Report
 from ddp_tutorial.checking.rules import RULE_NAMES, check_all
 from ddp_tutorial.checking.rules.mismatched_collectives import check_duplicate_ranks
@@ -118,18 +117,6 @@ def find_module(name: str) -> tuple[Path, Path | None]:
     raise UsageError(
         f"There is no module {name}. Run the check from a folder where `python -m {name}` works."
     )
-
-
-@contextmanager
-def record_run(plan: Plan) -> Iterator[Run]:
-    """Run the script once. The files that it wrote are available until the `with` block ends."""
-    with tempfile.TemporaryDirectory(prefix="ddp-check-", ignore_cleanup_errors=True) as name:
-        scratch = ScratchDir(Path(name).resolve())
-        scratch.prepare(plan)
-        job = CheckedJob(plan, scratch)
-        stop_reason = job.run()
-        codes = [code for code, _ in job.exits.values()]
-        yield Run(plan, scratch, job.logs, stop_reason, codes, list(job.output_tail))
 
 
 def build_report(run: Run) -> Report:

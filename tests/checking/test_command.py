@@ -16,8 +16,8 @@ import pytest
 
 from ddp_tutorial import check_script
 from ddp_tutorial.checking import job
-from ddp_tutorial.checking.checker import record_run
 from ddp_tutorial.checking.events import LoaderPass, Step
+from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir, Truncation
 from ddp_tutorial.checking.recording.forwards import MAX_RECORDED_STEPS
 from ddp_tutorial.checking.recording.loaders import MAX_PASSES_PER_LOCATION

@@ -11,9 +11,20 @@ from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict
 
 RULE_NAMES = (
-    *("replicas-differ", "same-data", "same-order", "wrong-gradient", "zero-gradient"),
-    *("mismatched-collectives", "uneven-steps", "several-writers", "wrong-gpu"),
-    *("evaluation-count", "same-noise", "wrapped-checkpoint", "extra-sync", "batchnorm"),
+    "replicas-differ",
+    "same-data",
+    "same-order",
+    "wrong-gradient",
+    "zero-gradient",
+    "mismatched-collectives",
+    "uneven-steps",
+    "several-writers",
+    "wrong-gpu",
+    "evaluation-count",
+    "same-noise",
+    "wrapped-checkpoint",
+    "extra-sync",
+    "batchnorm",
 )
 # Report only the root cause. For example, ranks with uneven steps soon differ in everything.
 CONSEQUENCES = {

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_tutorial.checking.checker import build_report, record_run
+from ddp_tutorial.checking.checker import build_report
+from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.plan import Plan, Truncation
 from ddp_tutorial.checking.recording.tensor_summaries import hash_samples, project_all
 from ddp_tutorial.checking.rules.same_data import sample_hashes_of
