@@ -116,6 +116,10 @@ class CheckedJob(Supervisor[RankProcess]):
 
     def is_past_step_limit(self) -> bool:
         ranks = self.logs.ranks()
+        if ranks and self.plan.stop_after_steps:
+            steps = min(len(rank.events_of(Step)) for rank in ranks)
+            all_joined = len(ranks) == ranks[0].group_init.world_size
+            return all_joined and steps >= self.plan.stop_after_steps
         has_steps = ranks and all(len(rank.events_of(Step)) >= STEP_LIMIT for rank in ranks)
         if not has_steps or self.plan.truncation is Truncation.NONE:
             return False

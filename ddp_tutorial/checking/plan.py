@@ -1,6 +1,7 @@
 """The settings of one run. The checker saves them, and the script's processes load them."""
 
 import pickle
+import shutil
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -32,6 +33,9 @@ class Plan:
     # With -m, the module's package counts as user code, even if it is installed.
     user_package: Path | None = None
     truncation: Truncation = Truncation.NORMAL
+    stop_after_steps: int | None = None  # An experiment ends as soon as it has its evidence.
+    resume_args: tuple[str, ...] | None = None  # Added to `args` to make the script resume.
+    files_from: Path | None = None  # A resumed run starts with this ScratchDir's files.
 
     @property
     def world_size(self) -> int:
@@ -81,10 +85,27 @@ class ScratchDir:
     def bin(self) -> Path:
         return self.root / "bin"
 
+    @property
+    def saves(self) -> Path:
+        """A marker file for each step count at which some rank saved a checkpoint."""
+        return self.root / "saves"
+
+    @property
+    def interrupted(self) -> "ScratchDir":
+        """The files that the script would have left if it had been killed just after a save."""
+        return ScratchDir(self.root / "interrupted")
+
+    def copy_files_from(self, other: "ScratchDir") -> None:
+        shutil.copytree(other.overlay, self.overlay, symlinks=True, dirs_exist_ok=True)
+        shutil.copytree(other.deleted, self.deleted, dirs_exist_ok=True)
+
     def prepare(self, plan: Plan) -> None:
         folders = self.event_logs, self.overlay, self.deleted, self.decisions, self.temp, self.bin
         for folder in folders:
             folder.mkdir()
+        self.saves.mkdir()
+        if plan.files_from:
+            self.copy_files_from(ScratchDir(plan.files_from))
         (self.root / "plan").write_bytes(pickle.dumps(plan))
 
     def plan(self) -> Plan:

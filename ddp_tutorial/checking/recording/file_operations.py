@@ -74,6 +74,7 @@ class FileOperations:
 
     def __init__(self, overlay: Overlay) -> None:
         self.overlay = overlay
+        self.on_access: Callable[[str, str], None] = lambda function, path: None
         self.on_write: Callable[[str], None] = lambda path: None
         self.on_rename: Callable[[str, str], None] = lambda source, target: None
 
@@ -122,6 +123,7 @@ class FileOperations:
             if self.overlay.is_bypassed or not is_path or by_descriptor or will_call_os_open:
                 return original(*args, **kwargs)
             with self.overlay.bypassed():
+                self.on_access(name, os.fsdecode(args[0]))
                 return handler(original, os.fsdecode(args[0]), *args[1:], **kwargs)
 
         for supported in (os.supports_follow_symlinks, os.supports_fd, os.supports_dir_fd):

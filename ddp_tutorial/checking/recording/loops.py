@@ -74,6 +74,7 @@ class LoopHooks:
                 and recorder.plan.truncation is Truncation.NORMAL
             ):
                 recorder.iterations[loop_run] = iterations + 1
+                recorder.jumps += 1
                 yield sequence[-1]  # Many scripts save or evaluate only in their last epoch.
             elif was_truncated and length is None and is_over_batches and may_consume_rest:
                 rest = self.truncator.count_remaining(location, iterator.__next__)

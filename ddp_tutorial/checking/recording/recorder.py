@@ -44,6 +44,7 @@ class Recorder:
     # The current iteration of each running loop.
     iterations: dict[LoopRun, int] = field(default_factory=dict)
     loader_pass: int | None = None  # The loader pass that supplied the latest batch.
+    jumps: int = 0  # How often a loop has skipped ahead.
     in_forward: bool = False
     in_backward: bool = False
     in_fetch: bool = False
