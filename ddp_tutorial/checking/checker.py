@@ -1,6 +1,7 @@
 """`check_script`: run the script, apply the rules to what was recorded, and build the report."""
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,14 +39,18 @@ def check_script(
     launcher: str = "torchrun",
     module: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    resume_args: str | Sequence[object] | None = None,
 ) -> Report:
     """Run a DDP script, unchanged, on CPU ranks, and report bugs that raise no error.
 
     This executes the script's code and is not a sandbox. With `module=True`, `script` is the name
     of a module, as for `python -m`. The result is a dict with the keys `findings`, `passed` and
     `not_checked`. Printing it shows a readable report.
+
+    `resume_args`, a list or a string, is added to `args` to make the script resume after a save.
     """
     plan = make_plan(script, args, nodes, nproc_per_node, launcher, module, timeout)
+    plan = replace(plan, resume_args=split_resume_args(resume_args))
     with record_run(plan) as run:
         report = build_report(run)
         failure = failures.run_failure(run)
@@ -101,6 +106,15 @@ def make_plan(
     if not plan.script.is_file():
         raise UsageError(f"There is no file {script}. Give the script's path, or -m and a module.")
     return replace(plan, script=Path(os.path.normpath(plan.script)))
+
+
+def split_resume_args(resume_args: str | Sequence[object] | None) -> tuple[str, ...] | None:
+    if not isinstance(resume_args, str):
+        return None if resume_args is None else tuple(map(str, resume_args))
+    try:
+        return tuple(shlex.split(resume_args))
+    except ValueError as error:
+        raise UsageError(f"Cannot split --resume-args {resume_args!r}: {error}.") from None
 
 
 def find_module(name: str) -> tuple[Path, Path | None]:

@@ -26,6 +26,11 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: torchrun)"
     )
     add("--launcher", choices=LAUNCHERS, default="torchrun", help=launcher_help)
+    resume_help = (
+        "to test a script that does not resume by itself: the arguments that make it resume, which "
+        "are added to its others for a second run"
+    )
+    add("--resume-args", metavar='"ARGS"', help=resume_help)
     add("--json", metavar="FILE", type=Path, help="also write the report to this file")
     timeout_help = (
         f"stop after this long, and report on what was recorded (default: {DEFAULT_TIMEOUT})"
@@ -50,6 +55,7 @@ def run_check(args: argparse.Namespace) -> int:
         launcher=args.launcher,
         module=args.module,
         timeout=args.timeout,
+        resume_args=args.resume_args,
     )
     if args.json:
         write_text(args.json, json.dumps(report, indent=2) + "\n")

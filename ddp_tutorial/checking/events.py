@@ -198,3 +198,46 @@ class CheckpointSaved:
     path: str
     has_wrapper_keys: bool | None  # None if no state dict was found in the saved object.
     after_training_began: bool
+
+
+@dataclass
+class FileLookup:
+    """Before training, the script opened a file, tested for one, or listed a folder."""
+
+    path: str
+    is_listing: bool
+
+
+@dataclass(eq=False)
+class StateSaved:
+    """What a checkpoint holds, and where in its loops the script was when it saved it."""
+
+    location: Location
+    steps: int
+    backwards: int
+    loop_runs: list[LoopRun]
+    loader_pass: int | None
+    tensors: np.ndarray  # A projection of each tensor, except for an optimizer's.
+    integers: set[int]
+    schedules: list[int]  # A hash of each scheduler's future learning rates.
+
+
+@dataclass
+class CheckpointLoaded:
+    """A resumed run called torch.load before its first step."""
+
+    location: Location
+    path: str
+    has_optimizer: bool
+    has_counter: bool
+
+
+@dataclass(eq=False)
+class TrainingState:
+    """An optimizer's state before its first step, and before its first step after each save."""
+
+    saved_at: int  # The number of steps before the latest save, or 0.
+    names: list[str]
+    weights: np.ndarray
+    optimizer_state: np.ndarray
+    schedules: list[int]

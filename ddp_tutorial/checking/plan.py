@@ -95,6 +95,16 @@ class ScratchDir:
         """The files that the script would have left if it had been killed just after a save."""
         return ScratchDir(self.root / "interrupted")
 
+    @property
+    def training_began(self) -> Path:
+        """A marker file from the first step. Anything older is not a checkpoint."""
+        return self.saves / "training-began"
+
+    @property
+    def summary(self) -> Path:
+        """In `interrupted`, this says when the files were copied. It is written last."""
+        return self.root / "summary.json"
+
     def copy_files_from(self, other: "ScratchDir") -> None:
         shutil.copytree(other.overlay, self.overlay, symlinks=True, dirs_exist_ok=True)
         shutil.copytree(other.deleted, self.deleted, dirs_exist_ok=True)

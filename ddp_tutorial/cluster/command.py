@@ -19,7 +19,7 @@ FORMS = {
     "pytorchjob": pytorchjob,
     "trainjob": trainjob,
 }
-PASS_THROUGH_FLAGS = ("--sbatch", "--srun", "--torchrun")
+PASS_THROUGH_FLAGS = ("--sbatch", "--srun", "--torchrun", "--resume-args")
 SIMILAR_FLAG = {"image": "--container", "container": "--image", "gpu_type": "--node-selector"}
 
 

@@ -3,7 +3,7 @@
 import os
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +29,7 @@ class CheckpointHooks:
         self.recorder, self.overlay = recorder, file_operations.overlay
         self.checkpoints: set[str] = set()
         self.ddp_state_dict_was_called = False
+        self.on_save: Callable[[object], None] = lambda contents: None
         file_operations.on_write, file_operations.on_rename = self.opened_to_write, self.renamed
         intercept(torch, "save")(self.torch_save)
         intercept(pickle, "dump")(self.pickle_dump)
@@ -44,6 +45,7 @@ class CheckpointHooks:
         if len(self.checkpoints) >= MAX_RECORDED_SAVES or name == os.devnull:
             return
         self.checkpoints.add(name)
+        self.on_save(contents)
         is_wrapped = list(self.wrapper_keys_in(contents))
         has_wrapper_keys = any(is_wrapped) if is_wrapped else None
         has_trained = self.recorder.counts.backwards > 0

@@ -30,6 +30,7 @@ from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.overlay import Overlay
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.rendezvous import force_local_rendezvous
+from ddp_tutorial.checking.recording.resuming import ResumeHooks
 from ddp_tutorial.checking.recording.side_effects import (
     TRACKERS,
     on_import,
@@ -71,6 +72,7 @@ class Instrumentation:
         file_operations = FileOperations(Overlay(scratch, download_caches()))
         file_operations.install()
         checkpoints = CheckpointHooks(recorder, file_operations)
+        ResumeHooks(recorder, self.steps, file_operations, checkpoints)
         skip_commands_that_write(recorder, file_operations.overlay)
         CompiledIo(file_operations.overlay).install()
         on_import(TRACKERS | {"safetensors.torch": checkpoints.patch_safetensors})

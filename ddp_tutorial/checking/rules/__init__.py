@@ -20,6 +20,7 @@ RULE_NAMES = (
     "uneven-steps",
     "several-writers",
     "wrong-gpu",
+    "bad-resume",
     "evaluation-count",
     "same-noise",
     "wrapped-checkpoint",
