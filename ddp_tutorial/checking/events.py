@@ -1,6 +1,7 @@
 """The events that a process writes to its event log. They are the input of every rule."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -143,6 +144,31 @@ class Step:
     loop_run: LoopRun | None  # The innermost loop.
     collectives: int  # The number of collective calls before this step.
     backwards: int
+
+
+class StoredBatch(NamedTuple):
+    path: Path
+    is_collated: bool  # If not, the file holds the list of samples that collate_fn was given.
+
+
+class StoredPass(NamedTuple):
+    """The batches that a pass over a loader supplied before the first step."""
+
+    location: Location
+    batches: list[StoredBatch | None]  # None for a batch that could not be stored.
+
+
+@dataclass(eq=False)
+class FirstStep:
+    """What another run needs to repeat the first Step, and to explain a different gradient."""
+
+    passes: list[StoredPass]
+    weights: dict[int, Path]  # Rank 0's parameters and buffers, by their order of use.
+    losses: list[float]
+    local_grads: np.ndarray  # A row for each backward pass, with all the parameters' projections.
+    gather: Location | None  # Where features were all-gathered before a backward pass.
+    epsilon: float  # The machine epsilon of the least precise parameter.
+    needs_control: bool  # True if the step used BatchNorm, or random numbers other than dropout's.
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ import psutil
 
 from ddp_tutorial.checking.divergence import find_divergence
 from ddp_tutorial.checking.event_logs import EventLogs
-from ddp_tutorial.checking.events import ScriptEnded, Step
+from ddp_tutorial.checking.events import FirstStep, ScriptEnded, Step
 from ddp_tutorial.checking.launchers import environment_for, write_scontrol
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir, Truncation
 from ddp_tutorial.launching.processes import RankProcess, python_module, rank_starter
@@ -116,6 +116,9 @@ class CheckedJob(Supervisor[RankProcess]):
 
     def is_past_step_limit(self) -> bool:
         ranks = self.logs.ranks()
+        if self.plan.first_step_only:  # A single process may have no process group.
+            finished = [log for log in self.logs.by_pid.values() if log.events_of(FirstStep)]
+            return len(finished) >= (ranks[0].group_init.world_size if ranks else 1)
         if ranks and self.plan.stop_after_steps:
             steps = min(len(rank.events_of(Step)) for rank in ranks)
             all_joined = len(ranks) == ranks[0].group_init.world_size

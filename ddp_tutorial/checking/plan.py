@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from ddp_tutorial.checking.events import StoredBatch
+
 LAUNCHERS = ("torchrun", "python", "slurm")
 DEFAULT_TIMEOUT = 300  # Seconds.
 # This variable holds the scratch folder's path, so that child processes can find the plan.
@@ -19,6 +21,14 @@ class Truncation(Enum):
     NORMAL = "normal"
     RELAXED = "relaxed"  # Epochs are longer, evaluations run in full, and no loop skips ahead.
     NONE = "none"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The weights and batches that a single process is given in place of its own."""
+
+    weights: dict[int, Path]
+    batches: dict[tuple[int, int], list[StoredBatch]]  # The parts to join, by pass and position.
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Plan:
     stop_after_steps: int | None = None  # An experiment ends as soon as it has its evidence.
     resume_args: tuple[str, ...] | None = None  # Added to `args` to make the script resume.
     files_from: Path | None = None  # A resumed run starts with this ScratchDir's files.
+    first_step_only: bool = False  # One step, without random numbers or batch statistics.
+    replay: Replay | None = None
 
     @property
     def world_size(self) -> int:
@@ -78,6 +90,11 @@ class ScratchDir:
         return self.root / "decisions"
 
     @property
+    def first_step(self) -> Path:
+        """The weights and batches of the first step."""
+        return self.root / "first_step"
+
+    @property
     def temp(self) -> Path:
         return self.root / "tmp"
 
@@ -114,6 +131,7 @@ class ScratchDir:
         for folder in folders:
             folder.mkdir()
         self.saves.mkdir()
+        self.first_step.mkdir()
         if plan.files_from:
             self.copy_files_from(ScratchDir(plan.files_from))
         (self.root / "plan").write_bytes(pickle.dumps(plan))

@@ -21,6 +21,8 @@ class KeepOnCpu(TorchFunctionMode):
     def __init__(self, gpus: SimulatedGpus) -> None:
         super().__init__()
         self.gpus = gpus
+        # Each is called in a torch function's place, with that function as its first argument.
+        self.replacements: dict[Function, Function] = {}
         self.observers: dict[Function, Callable[[Any], None]] = {}
 
     def __torch_function__(
@@ -53,7 +55,8 @@ class KeepOnCpu(TorchFunctionMode):
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
 
-        result = func(*args, **kwargs)
+        replacement = self.replacements.get(func)
+        result = replacement(func, *args, **kwargs) if replacement else func(*args, **kwargs)
         if index is not None:
             self.gpus.on_transfer(result, index)
         if func in self.observers:

@@ -23,6 +23,7 @@ from ddp_tutorial.checking.recording.collectives import CollectiveHooks
 from ddp_tutorial.checking.recording.compiled_io import CompiledIo
 from ddp_tutorial.checking.recording.exits import record_exit, report_stalls
 from ddp_tutorial.checking.recording.file_operations import FileOperations
+from ddp_tutorial.checking.recording.first_step import FirstStepHooks
 from ddp_tutorial.checking.recording.forwards import ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
 from ddp_tutorial.checking.recording.loaders import LoaderHooks
@@ -67,6 +68,7 @@ class Instrumentation:
         )
         loops = LoopHooks(Truncator(recorder, self.steps.detect_manual_update))
         LoaderHooks(loops)
+        FirstStepHooks(self.steps)
         rewrite_user_files(recorder.is_user_file, loops.wrap_iterable, loops.remainder)
 
         file_operations = FileOperations(Overlay(scratch, download_caches()))

@@ -26,6 +26,7 @@ RULE_NAMES = (
     "wrapped-checkpoint",
     "extra-sync",
     "batchnorm",
+    "differs-from-one-process",
 )
 # Report only the root cause. For example, ranks with uneven steps soon differ in everything.
 CONSEQUENCES = {
@@ -34,6 +35,13 @@ CONSEQUENCES = {
     "replicas-differ": ("wrong-gradient",),
     "wrong-gradient": ("extra-sync",),
 }
+# A rule that runs the script again is skipped if one of these earlier rules has a finding.
+PREREQUISITES = {
+    "differs-from-one-process": (
+        *("uneven-steps", "mismatched-collectives", "zero-gradient"),
+        *("replicas-differ", "wrong-gradient", "same-data"),
+    ),
+}
 
 
 def load_rule(name: str) -> ModuleType:
@@ -41,7 +49,15 @@ def load_rule(name: str) -> ModuleType:
 
 
 def check_all(run: Run) -> dict[str, Verdict]:
-    verdicts: dict[str, Verdict] = {name: load_rule(name).check(run) for name in RULE_NAMES}
+    verdicts: dict[str, Verdict] = {}
+    for name in RULE_NAMES:
+        causes = [
+            cause for cause in PREREQUISITES.get(name, ()) if isinstance(verdicts[cause], Finding)
+        ]
+        if causes:
+            verdicts[name] = NotChecked(f"fix {causes[0]} first")
+        else:
+            verdicts[name] = load_rule(name).check(run)
     for cause, consequences in CONSEQUENCES.items():
         if isinstance(verdicts[cause], Finding):
             verdicts |= dict.fromkeys(consequences, NotChecked(f"fix {cause} first"))
