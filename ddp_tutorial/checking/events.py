@@ -41,6 +41,7 @@ class ScriptEnded:
     error: str = ""
     traceback: str = ""
     in_checker: bool = False  # True if the checker's own code raised the error.
+    steps: int = 0  # If it succeeded: all its steps, including those too late to be recorded.
 
 
 @dataclass

@@ -30,6 +30,7 @@ def test_a_script_that_averages_gradients_manually_passes():
         "data_not_split": ("Sampler(data)", "Sampler(data, rank=0)", ["The data is split"]),
         "no_set_epoch": ("sampler.set_epoch(epoch)", "", ["It is reshuffled"]),
         "loss_divided": ("loss.backward()", "(loss / 2).backward()", ["The result equals one"]),
+        "other_momentum": ("momentum=0.8", "momentum=0.79", ["The result equals one"]),
         "batch_too_large": (f" // {SIZE}", "", ["The result equals one"]),
         "all_ranks_save": (
             "dist.get_rank() == 0",
@@ -75,6 +76,7 @@ FORWARD = "print(model.module(data.tensors[0]).argmax(1).eq(data.tensors[1]).sum
         ),
         "early_save": ({SAVE: "", EPOCHS: SAVE + EPOCHS}, "does not hold the trained weights"),
         "too_few_epochs": ({"range(EPOCHS)": "range(3)"}, "36 steps, but 12 epochs have 144"),
+        "too_many_epochs": ({"range(EPOCHS)": "range(24)"}, "288 steps, but 12 epochs have 144"),
         "other_data": (
             {"4 * radius": "5 * radius", "range(EPOCHS)": "range(1)"},
             "Keep the data as it is",

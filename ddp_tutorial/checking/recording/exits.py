@@ -59,7 +59,7 @@ def waits_for_peers(frame: FrameType) -> bool:
 def record_exit(recorder: Recorder, error: BaseException | None) -> None:
     """Write a ScriptEnded event, with the checker's own frames removed from the traceback."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
-        recorder.write(ScriptEnded(time.time()))
+        recorder.write(ScriptEnded(time.time(), steps=recorder.counts.steps))
         return
     described = traceback.TracebackException.from_exception(error)
     in_checker = bool(described.stack) and Path(described.stack[-1].filename) in HOOK_FILES

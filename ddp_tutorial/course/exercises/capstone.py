@@ -1,12 +1,13 @@
 """The capstone's grader.
 
 It records the learner's script as `ddp-tutorial check` does. Because the task fixes the data and
-the model, it can also replay the same batches in one process and compare the weights.
+the model, the checker can replay all the batches in the original script, and not only the first.
 """
 
 import pickle
 import runpy
 import tempfile
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,12 @@ import numpy as np
 import torch
 
 from ddp_tutorial.checking.checker import build_report
+from ddp_tutorial.checking.events import ScriptEnded, Step, StoredBatch
 from ddp_tutorial.checking.experiments import record_run
-from ddp_tutorial.checking.plan import Plan, Truncation
-from ddp_tutorial.checking.recording.tensor_summaries import hash_samples, project_all
+from ddp_tutorial.checking.one_process import record_one_process
+from ddp_tutorial.checking.plan import Plan, Replay, Truncation
+from ddp_tutorial.checking.recording.stored_values import store
+from ddp_tutorial.checking.recording.tensor_summaries import hash_samples
 from ddp_tutorial.checking.rules.same_data import sample_hashes_of
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.course.exercises.grading import NotYet, Wrong, grader, require, weights
@@ -91,7 +95,13 @@ def grade(run: Run, found: set[str], checkpoint: Path) -> dict[str, str]:
     steps_per_epoch = max(1, len(points) // len(batches[0]))
     if "same-order" in found or batches[:1] == batches[steps_per_epoch : steps_per_epoch + 1]:
         problems[RESHUFFLED] = "two epochs had the same order."
-    model, problems[MATCHES_ONE_PROCESS] = compare_with_one_process(run, batches, original)
+    with torch.random.fork_rng(devices=[]):
+        model, _ = original["make_model_and_optimizer"]()
+    problems[MATCHES_ONE_PROCESS] = steps_problem(run, batches, original)
+    if not problems[MATCHES_ONE_PROCESS]:
+        last_step, trained = train_original(run, batches, original)
+        model.load_state_dict(trained)
+        problems[MATCHES_ONE_PROCESS] = weights_problem(run.steps[-1][0], last_step)
     if "several-writers" in found:
         problems[ONE_WRITER] = "both ranks saved the checkpoint."
     elif not checkpoint.exists():
@@ -102,33 +112,43 @@ def grade(run: Run, found: set[str], checkpoint: Path) -> dict[str, str]:
     return problems
 
 
-def compare_with_one_process(
-    run: Run, batches: list[list[int]], original: dict[str, Any]
-) -> tuple[torch.nn.Module, str]:
-    """Train in one process on the ranks' global batches. Return the model and any problem."""
-    points, labels = original["make_data"]().tensors
-    with torch.random.fork_rng(devices=[]):
-        model, optimizer = original["make_model_and_optimizer"]()
-    for batch in batches:
-        before_last_step = project_all(list(model.parameters()))
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(points[batch]), labels[batch]).backward()
-        optimizer.step()
-
+def steps_problem(run: Run, batches: list[list[int]], original: dict[str, Any]) -> str:
     batch_size, epochs = original["BATCH_SIZE"], original["EPOCHS"]
-    steps = epochs * len(points) // batch_size
     if len(batches[0]) != batch_size:
-        return model, f"the global batch size is {len(batches[0])}, but should be {batch_size}."
+        return f"the global batch size is {len(batches[0])}, but should be {batch_size}."
+    expected = epochs * len(original["make_data"]()) // batch_size
+    steps = run.ranks[0].events_of(ScriptEnded)[-1].steps
+    if steps != expected:
+        return f"the script took {steps} steps, but {epochs} epochs have {expected}."
+    return ""
+
+
+def train_original(
+    run: Run, batches: list[list[int]], original: dict[str, Any]
+) -> tuple[Step, dict[str, torch.Tensor]]:
+    """Run the original script on the ranks' global batches. Return its last step and checkpoint."""
+    dataset = original["make_data"]()
+    steps_per_epoch = len(dataset) // original["BATCH_SIZE"]
+    stored = {}
+    for step, batch in enumerate(batches):
+        path = store(run.scratch.first_step, dataset[batch])
+        stored[divmod(step, steps_per_epoch)] = [StoredBatch(path, is_collated=True)]
+    plan = replace(run.plan, script=ORIGINAL)
+    with record_one_process(plan, Replay(weights={}, batches=stored)) as single:
+        checkpoint = single.overlay_path(Path(plan.args[0]))
+        require(checkpoint.exists(), f"{ORIGINAL.name} did not finish in one process. Try again.")
+        steps = [step for log in single.logs.by_pid.values() for step in log.events_of(Step)]
+        return steps[-1], torch.load(checkpoint, weights_only=True)
+
+
+def weights_problem(actual: Step, expected: Step) -> str:
     # Sum over the parameters, so that their order in the script does not matter.
-    actual, expected = run.steps[-1][0].weights.sum(axis=0), before_last_step.sum(axis=0)
-    if not np.allclose(actual, expected, atol=2e-3):
-        return model, (
-            "one process reaches different weights on the same batches. Are the gradients "
-            "averaged exactly once?"
-        )
-    if len(batches) != steps:
-        return model, f"the script took {len(batches)} steps, but {epochs} epochs have {steps}."
-    return model, ""
+    if np.allclose(actual.weights.sum(axis=0), expected.weights.sum(axis=0), atol=2e-3):
+        return ""
+    return (
+        "one process reaches different weights on the same batches. Are the gradients averaged "
+        "exactly once?"
+    )
 
 
 def checkpoint_problem(checkpoint: Path, model: torch.nn.Module, knows_weights: bool) -> str:
