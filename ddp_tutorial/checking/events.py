@@ -67,6 +67,8 @@ class Collective:
     contents: str  # The size and dtype, such as "3 float32", if all ranks must agree on them.
     stack: tuple[Location, ...]
     iterations: dict[LoopRun, int]  # The current iteration of each enclosing loop.
+    in_forward: bool = False
+    may_combine: bool = False  # True if it may bring the other ranks' results to rank 0.
 
 
 @dataclass
@@ -74,6 +76,60 @@ class ReducedValues:
     """The result of a small all-reduce."""
 
     values: list[float]
+
+
+class Site(NamedTuple):
+    """An expression in the user's code."""
+
+    file: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+
+
+@dataclass
+class UserFiles:
+    """The user's files that the process has loaded so far."""
+
+    files: list[str]
+
+
+@dataclass(eq=False)
+class Condition:
+    """The script evaluated a comparison, or one part of the test of an `if` or a `while`."""
+
+    site: Site
+    stack: tuple[Location, ...]
+    steps: int
+    outcome: bool | None  # None if the result is not a scalar.
+    operands: tuple[float | None, float | None]  # Those of a comparison, if they are scalars.
+    loops: tuple[Location, ...]
+    follows_forward: bool  # True if the model has run since the last optimizer step.
+
+
+@dataclass(eq=False)
+class PlateauStep:
+    """The script called ReduceLROnPlateau.step."""
+
+    stack: tuple[Location, ...]
+    steps: int
+    value: float
+
+
+@dataclass
+class MetricComputed:
+    """The script reduced a tensor to one number. Written once during a loader pass, once after."""
+
+    loader_pass: int | None
+    has_open_file: bool  # True if a file other than a log is open for writing.
+
+
+@dataclass
+class DataShared:
+    """The process put data where another rank could read it, without a recorded collective."""
+
+    means: str  # Such as "a file" or "a queue".
 
 
 @dataclass

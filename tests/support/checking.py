@@ -13,6 +13,7 @@ from support import ROOT
 BASES = ROOT / "tests/checking/scripts"
 LAUNCH_OPTIONS = {
     "on_slurm": {"launcher": "slurm"},
+    "validated": {"nodes": 1},
     # Only two processes, because each of them has to import torch.
     "spawned": {"launcher": "python", "nodes": 1, "nproc_per_node": 2},
 }

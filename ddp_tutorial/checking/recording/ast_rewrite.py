@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from ddp_tutorial.checking.patching import Function, intercept, set_attributes
+from ddp_tutorial.checking.recording.conditions import ConditionRewriter
 
 LOOP, REMAINDER = "__checked_loop__", "__checked_remainder__"
 PERIODIC_TASK = re.compile(r"save|ckpt|checkpoint|snapshot|eval|valid|val_|test", re.IGNORECASE)
@@ -126,7 +127,9 @@ def contains_yield(loop: ast.AST) -> bool:
 
 def compile_for_checking(source: str | bytes, filename: str) -> CodeType:
     tree = compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-    tree = ast.fix_missing_locations(Rewriter(tree, filename).visit(tree))
+    conditions = ConditionRewriter(tree, filename)
+    tree = Rewriter(tree, filename).visit(tree)
+    tree = ast.fix_missing_locations(conditions.visit(tree))
     return compile(tree, filename, "exec", dont_inherit=True)
 
 

@@ -1,7 +1,9 @@
 """Records every collective call in order, so that the ranks' sequences can be compared."""
 
 import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -30,6 +32,14 @@ MAX_RECORDED_COLLECTIVES = 50_000
 MAX_REDUCED_VALUES = 16
 
 
+def brings_results_to_rank_0(name: str, arguments: dict[str, Any]) -> bool:
+    if name.startswith(("broadcast", "scatter")):
+        return bool(arguments.get("src") or arguments.get("group_src"))
+    # Lightning's ranks vote on each decision, whether or not they have combined their metrics.
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "barrier" not in name and "reduce_boolean_decision" not in callers
+
+
 class CollectiveHooks:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -46,16 +56,21 @@ class CollectiveHooks:
         intercept(DistributedDataParallel, "__init__")(self.ddp_init)
         intercept(DistributedDataParallel, "_sync_buffers")(self.sync_buffers)
 
-    def record(self, name: str, contents: str = "") -> None:
+    def record(self, name: str, contents: str, may_combine: bool) -> None:
         recorder = self.recorder
         recorder.counts.collectives += 1
         if recorder.counts.collectives <= MAX_RECORDED_COLLECTIVES:
-            recorder.write(Collective(name, contents, recorder.stack(), dict(recorder.iterations)))
+            stack, iterations = recorder.stack(), dict(recorder.iterations)
+            recorder.write(
+                Collective(name, contents, stack, iterations, recorder.in_forward, may_combine)
+            )
         else:
             recorder.note("too many collectives")
 
     @contextmanager
-    def single_collective(self, name: str, group: Any, contents: str = "") -> Iterator[None]:
+    def single_collective(
+        self, name: str, group: Any, contents: str = "", may_combine: bool = False
+    ) -> Iterator[None]:
         """Record one collective, and ignore any others that it calls internally."""
         if getattr(self.thread, "is_inside", False) or not dist.is_initialized():
             yield
@@ -63,7 +78,7 @@ class CollectiveHooks:
         if isinstance(group, dist.ProcessGroup) and group.size() < dist.get_world_size():
             self.recorder.note("subgroups")
         elif group is None or isinstance(group, dist.ProcessGroup):
-            self.record(name, contents)
+            self.record(name, contents, may_combine)
         self.thread.is_inside = True
         try:
             yield
@@ -83,7 +98,8 @@ class CollectiveHooks:
                 self.on_all_reduce(tensor)
         if name == "all_reduce" and arguments.get("op") == dist.ReduceOp.MIN:
             self.recorder.note("all-reduced a minimum")
-        with self.single_collective(name, arguments.get("group"), contents):
+        may_combine = brings_results_to_rank_0(name, arguments)
+        with self.single_collective(name, arguments.get("group"), contents, may_combine):
             result = original(*args, **kwargs)
         is_reduction = contents and name != "broadcast" and not arguments.get("async_op")
         is_recorded = self.recorder.counts.collectives <= MAX_RECORDED_COLLECTIVES

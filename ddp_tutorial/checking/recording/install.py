@@ -21,6 +21,7 @@ from ddp_tutorial.checking.recording.ast_rewrite import rewrite_user_files
 from ddp_tutorial.checking.recording.checkpoints import CheckpointHooks
 from ddp_tutorial.checking.recording.collectives import CollectiveHooks
 from ddp_tutorial.checking.recording.compiled_io import CompiledIo
+from ddp_tutorial.checking.recording.conditions import ConditionHooks
 from ddp_tutorial.checking.recording.exits import record_exit, report_stalls
 from ddp_tutorial.checking.recording.file_operations import FileOperations
 from ddp_tutorial.checking.recording.first_step import FirstStepHooks
@@ -28,6 +29,7 @@ from ddp_tutorial.checking.recording.forwards import ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
 from ddp_tutorial.checking.recording.loaders import LoaderHooks
 from ddp_tutorial.checking.recording.loops import LoopHooks
+from ddp_tutorial.checking.recording.metrics import MetricHooks
 from ddp_tutorial.checking.recording.overlay import Overlay
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.rendezvous import force_local_rendezvous
@@ -78,6 +80,8 @@ class Instrumentation:
         skip_commands_that_write(recorder, file_operations.overlay)
         CompiledIo(file_operations.overlay).install()
         on_import(TRACKERS | {"safetensors.torch": checkpoints.patch_safetensors})
+        ConditionHooks(recorder)
+        MetricHooks(recorder, mode)
         intercept(BaseProcess, "_bootstrap")(self.run_child)
 
     def start_stall_detector(self) -> None:

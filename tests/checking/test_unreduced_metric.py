@@ -1,0 +1,66 @@
+"""The rule unreduced-metric."""
+
+from support.checking import check_edited, parametrize_cases
+
+RULE = "unreduced-metric"
+REDUCE = "dist.all_reduce(totals)"
+# For validated.py: the loss is only printed.
+NO_DECISIONS = {
+    "scheduler.step(val_loss)": "",
+    "if val_loss < best_loss and rank == 0:": "if rank == 0:",
+    "if bad_epochs >= 10:\n            break": "",
+}
+LOGGED_TRAINING_LOSS = {"optimizer.step()": "optimizer.step()\ndist.all_reduce(loss.detach())"}
+ONLY_PRINTED = {'self.log("Validation loss",': 'print("Validation loss",'}
+
+
+@parametrize_cases(
+    "base, edits",
+    {
+        "barrier": ("validated", NO_DECISIONS | LOGGED_TRAINING_LOSS | {REDUCE: "dist.barrier()"}),
+        "loss_from_the_model": ("trainer", ONLY_PRINTED),
+    },
+    quick=["barrier"],
+)
+def test_faulty_scripts(base, edits):
+    _, report = check_edited(base, edits)
+    found = [(finding["rule"], finding["severity"]) for finding in report["findings"]]
+    assert found == [(RULE, "warning")], str(report)
+
+
+GATHERED = {REDUCE: "dist.all_gather_object([None, None], totals)"}
+AT_THE_END = {
+    REDUCE: "history.append(totals)",
+    "@torch.no_grad()": "history = []\n\n@torch.no_grad()",
+    "dist.destroy_process_group()": "dist.all_reduce(torch.stack(history))",
+}
+THROUGH_FILES = {
+    REDUCE: """
+        with open(f"totals-{dist.get_rank()}.txt", "a") as file:
+            print(totals.tolist(), file=file)
+        dist.barrier()
+    """
+}
+PREDICTIONS = {
+    REDUCE: "",
+    'totals[0] += nn.functional.cross_entropy(model(inputs), labels, reduction="sum")': (
+        "print(model(inputs).argmax(dim=1).tolist())"
+    ),
+}
+
+
+@parametrize_cases(
+    "edits, outcome",
+    {
+        "gathered": (GATHERED, "passed"),
+        "at_the_end": (AT_THE_END, "passed"),
+        "through_files": (THROUGH_FILES, "through a file"),
+        "predictions": (PREDICTIONS, "no metric was seen"),
+    },
+    quick=[],
+)
+def test_correct_scripts(edits, outcome):
+    _, report = check_edited("validated", NO_DECISIONS | edits)
+    assert report["findings"] == [] and report.exit_code == 0, str(report)
+    reasons = {entry["rule"]: entry["reason"] for entry in report["not_checked"]}
+    assert outcome in reasons.get(RULE, "passed"), str(report)
