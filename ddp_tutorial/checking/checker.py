@@ -168,7 +168,7 @@ def summarize_run(run: Run) -> str:
     for log in run.logs.by_pid.values():
         if skipped := log.note("skipped a command"):
             parts.append(
-                f"The shell command at line {skipped.location.line} was skipped, because it would "
+                f"The shell command at line {skipped.location.line} was skipped, because it could "
                 "change files."
             )
             break

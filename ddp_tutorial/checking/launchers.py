@@ -30,17 +30,6 @@ def node_address(node: int) -> str:
     return f"127.0.0.{node + 1}"
 
 
-def hugging_face_home() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-    return Path(os.environ.get("HF_HOME", cache / "huggingface")).expanduser()
-
-
-def download_caches() -> list[str]:
-    """The caches that compiled code reads and writes, which must therefore bypass the overlay."""
-    folders = [hugging_face_home() / name for name in ("hub", "datasets", "xet")]
-    return [str(folder.resolve()) for folder in folders if folder.is_dir()]
-
-
 def torchrun_variables(plan: Plan, rank: int) -> dict[str, object]:
     node, local_rank = divmod(rank, plan.nproc_per_node)
     return {
@@ -106,6 +95,8 @@ def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict
         },
         **TRACKERS_OFF,
         "MLFLOW_TRACKING_URI": (scratch.temp / "mlruns").as_uri(),
+        "GIT_OPTIONAL_LOCKS": 0,  # Otherwise `git status` rewrites the index.
+        "HF_HUB_DISABLE_XET": 1,  # Xet downloads in Rust, which would bypass the overlay.
         "MPLBACKEND": "agg",
         "OMP_NUM_THREADS": max(1, usable_cores() // plan.world_size),
         "PATH": os.pathsep.join([str(scratch.bin), os.environ.get("PATH", os.defpath)]),
@@ -119,9 +110,6 @@ def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict
         SCRATCH_VARIABLE: scratch.root,
         NODE_VARIABLE: process_index // plan.nproc_per_node,
     }
-    for name in ("hub", "datasets", "xet"):
-        if not (hugging_face_home() / name).is_dir():
-            variables.setdefault(f"HF_{name.upper()}_CACHE", scratch.temp / f"hugging-face-{name}")
     if plan.launcher == "torchrun":
         variables |= torchrun_variables(plan, process_index)
     elif plan.launcher == "slurm":

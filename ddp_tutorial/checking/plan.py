@@ -126,6 +126,11 @@ class ScratchDir:
         shutil.copytree(other.overlay, self.overlay, symlinks=True, dirs_exist_ok=True)
         shutil.copytree(other.deleted, self.deleted, dirs_exist_ok=True)
 
+    @property
+    def landlock_marker(self) -> Path:
+        """This file exists if Landlock confines the script's processes."""
+        return self.root / "landlock"
+
     def prepare(self, plan: Plan) -> None:
         folders = self.event_logs, self.overlay, self.deleted, self.decisions, self.temp, self.bin
         for folder in folders:

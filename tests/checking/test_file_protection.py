@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import textwrap
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +11,9 @@ import pytest
 import torch
 
 from ddp_tutorial import check_script
+from ddp_tutorial.checking.launchers import SITECUSTOMIZE_FOLDER
+from ddp_tutorial.checking.plan import SCRATCH_VARIABLE
+from ddp_tutorial.checking.recording import programs
 from support import chats, require, templates
 from support.checking import check_edited, edited
 
@@ -149,7 +153,35 @@ SCENARIOS = {
         import sqlite3
         with sqlite3.connect(out / "log.db") as database:
             database.execute("create table steps (loss)")
+        with sqlite3.dbapi2.connect(f"file:{out}/log.db?mode=rw", uri=True) as database:
+            database.execute("insert into steps values (1)")
         assert (out / "log.db").stat().st_size > 0
+    """,
+    "archives": """
+        import bz2, tarfile
+        with tarfile.open(out / "model.pt", "w") as archive:
+            archive.add(out / "log.txt", "older/model.pt")
+        with tarfile.open(out / "model.pt") as archive:
+            archive.extractall(out)
+        assert (out / "older/model.pt").read_text() == "epoch 90\\n"
+        with bz2.open(out / "log.txt", "wt") as log:
+            log.write("gone")
+        assert (out / "log.txt").read_bytes().startswith(b"BZ")
+    """,
+    "relative_to_a_descriptor": """
+        folder = os.open(out, os.O_RDONLY)
+        os.unlink("log.txt", dir_fd=folder)
+        os.rename("model.pt", "moved.pt", src_dir_fd=folder, dst_dir_fd=folder)
+        assert set(os.listdir(out)) == {"older", "moved.pt", "latest.pt"}
+    """,
+    "import_what_was_written": """
+        import importlib, sys
+        sys.path.insert(0, str(out.absolute()))
+        package = importlib.import_module("older")
+        (out / "older/metric").mkdir()
+        (out / "older/metric/__init__.py").write_text(f"FOLDER = {str(out)!r}")
+        assert importlib.import_module("older.metric").FOLDER == str(out)
+        del sys.path[0], sys.modules["older"], sys.modules["older.metric"]
     """,
     "shell": """
         os.system(f"rm -rf {out}")
@@ -196,8 +228,97 @@ def test_compiled_code_cannot_write_either():
     if not has_landlock():
         pytest.skip("needs Linux with Landlock")
     Path("out").mkdir()
-    report = check_saving('torch._C.PyTorchFileWriter("out/model.pt")')
+    report = check_saving("""import ctypes
+if ctypes.CDLL(None, use_errno=True).creat(b"out/model.pt", 0o600) < 0:
+    raise OSError(os.strerror(ctypes.get_errno()))""")
     assert report.exit_code == 2 and "file protection may be the cause" in str(report)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
+def test_files_in_shared_memory_are_unchanged_and_workers_can_still_use_it():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        out = make_run_folder(f"{name}/out")
+        segment = Path(f"{name}-segment")
+        before = contents_of(name)
+        code = f"""
+            from multiprocessing.shared_memory import SharedMemory
+            out = Path("{out}")
+            subprocess.run(["tar", "cf", out / "model.pt", "train.py"])
+            os.system(f"echo gone > {{out}}/log.txt")
+            torch._C.PyTorchFileWriter(str(out / "older/model.pt")).write_end_of_file()
+            shutil.rmtree(out)
+            assert not out.exists()
+            assert len(list(torch.utils.data.DataLoader(inputs[:4], num_workers=1))) == 4
+            memory = SharedMemory("{segment.name}", create=True, size=8)
+            memory.buf[0] = 7
+            attached = SharedMemory(memory.name)
+            assert attached.buf[0] == 7
+        """
+        report = check_saving(textwrap.dedent(code))
+        assert report.exit_code == 0, str(report)
+        assert contents_of(name) == before and not segment.exists()
+
+
+def test_the_hugging_face_cache_is_read_but_not_changed(monkeypatch):
+    require(find_spec("huggingface_hub"), "huggingface_hub")
+    monkeypatch.setenv("HF_HOME", os.path.abspath("home"))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    repository = Path("home/hub/models--me--tiny")
+    for name, text in {"refs/main": "1", "snapshots/1/config.json": "cached"}.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    code = f"""
+        import ctypes
+        from huggingface_hub import hf_hub_download
+        cached = Path(hf_hub_download("me/tiny", "config.json", local_files_only=True))
+        assert cached.read_text() == "cached"
+        cached.with_name("vocab.txt").write_text("downloaded")
+        downloaded = hf_hub_download("me/tiny", "vocab.txt", local_files_only=True)
+        assert ctypes.CDLL(None).access(downloaded.encode(), os.R_OK) == 0
+        shutil.rmtree("{repository}")
+    """
+    report = check_saving(textwrap.dedent(code))
+    assert report.exit_code == 0, str(report)
+
+
+@pytest.mark.slow
+def test_a_huge_memory_map_is_not_copied():
+    with open("rows.bin", "wb") as file:
+        file.truncate(2**30 + 1)
+    code = """
+        import numpy as np
+        rows = np.memmap("rows.bin")
+        rows[0] = 7
+        rows.flush()
+        assert rows[0] == 7 and os.stat("rows.bin").st_blocks * 512 < 2**20
+    """
+    _, report = check_edited("manual", {SAVE: "import os\n" + textwrap.dedent(code)})
+    assert report.exit_code == 0, str(report)
+    with open("rows.bin", "rb") as file:
+        assert file.read(1) == bytes(1)
+
+
+@pytest.mark.parametrize(
+    "command, is_safe",
+    [
+        ("git rev-parse HEAD 2>/dev/null", True),
+        ("scontrol show hostnames $SLURM_NODELIST | head -n1", True),
+        ("nvidia-smi --query-gpu=name --format=csv", True),
+        (f"OMP_NUM_THREADS=1 {sys.executable} -u prepare.py", True),
+        (f"{sys.executable} -I prepare.py", False),
+        (f"PYTHONPATH=. {sys.executable} prepare.py", False),
+        ("tar cf results.tar out", False),
+        ("ls && ./clean.sh", False),
+        ("ls\n./clean.sh", False),
+        ('echo "$(./clean.sh)"', False),
+        ("cat log.txt >>/dev/shm/log.txt", False),
+        ("git checkout .", False),
+        ("curl -L -o data.zip http://localhost/data.zip", False),
+    ],
+)
+def test_which_commands_may_run_without_landlock(command, is_safe):
+    environment = {SCRATCH_VARIABLE: "scratch", "PYTHONPATH": str(SITECUSTOMIZE_FOLDER)}
+    assert programs.is_known_to_be_safe(["sh", "-c", command], environment) == is_safe
 
 
 def test_rewritten_modules_leave_no_cached_bytecode():

@@ -1,13 +1,18 @@
 """Redirects Python's file operations to the overlay."""
 
 import builtins
+import bz2
 import errno
+import fcntl
 import glob
 import inspect
 import io
 import os
 import pathlib
 import shutil
+import sys
+import tarfile
+import tokenize
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,6 +74,26 @@ def os_error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
+def path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    else:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def resolve_descriptors(name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments, with each `dir_fd` taken out of `kwargs` and joined to its path."""
+    arguments = [os.fsdecode(args[0]), *args[1:]]
+    if "dst" in kwargs:
+        arguments.append(kwargs.pop("dst"))
+    positions = {"dir_fd": 1 if name == "symlink" else 0, "src_dir_fd": 0, "dst_dir_fd": 1}
+    for keyword, position in positions.items():
+        if (descriptor := kwargs.pop(keyword, None)) is not None:
+            path = os.fsdecode(arguments[position])
+            arguments[position] = os.path.join(path_of(descriptor), path)
+    return arguments
+
+
 class FileOperations:
     """Replacements for `open` and the `os` functions. Each receives the original function first."""
 
@@ -81,6 +106,11 @@ class FileOperations:
     def install(self) -> None:
         self.redirect(builtins, "open", self.open, "file")
         self.redirect(io, "open", self.open, "file")
+        # These modules keep their own reference to the original.
+        set_attributes(tarfile, bltn_open=builtins.open)
+        set_attributes(bz2, _builtin_open=builtins.open)
+        set_attributes(tokenize, _builtin_open=builtins.open)
+        self.redirect(io, "open_code", self.read, "path")
         handlers: dict[str, Function] = {
             "open": self.open_descriptor,
             "mkdir": self.mkdir,
@@ -99,7 +129,7 @@ class FileOperations:
             self.redirect(os, name, handler, "src")
         for name in ("rename", "replace"):
             self.redirect(os, name, self.rename, "src")
-        # The default rmtree walks by file descriptor, which would reach the user's real files.
+        # The default rmtree walks by file descriptor, and such a listing omits the overlay.
         set_attributes(shutil, _use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
         # In some Python versions, pathlib and glob copy their functions from os at import time.
         for holder in (vars(pathlib).get("_NormalAccessor"), vars(glob).get("_StringGlobber")):
@@ -118,13 +148,13 @@ class FileOperations:
             if not args and name in ("listdir", "scandir"):
                 args = (".",)
             is_path = args and isinstance(args[0], str | bytes | os.PathLike)
-            by_descriptor = any(kwargs[key] is not None for key in kwargs if "dir_fd" in key)
             will_call_os_open = kwargs.get("opener") is not None
-            if self.overlay.is_bypassed or not is_path or by_descriptor or will_call_os_open:
+            if self.overlay.is_bypassed or not is_path or will_call_os_open:
                 return original(*args, **kwargs)
             with self.overlay.bypassed():
-                self.on_access(name, os.fsdecode(args[0]))
-                return handler(original, os.fsdecode(args[0]), *args[1:], **kwargs)
+                arguments = resolve_descriptors(name, args, kwargs)
+                self.on_access(name, arguments[0])
+                return handler(original, *arguments, **kwargs)
 
         for supported in (os.supports_follow_symlinks, os.supports_fd, os.supports_dir_fd):
             if original in supported:

@@ -14,7 +14,7 @@ import torch.distributed.nn  # noqa: F401  Importing it after a group exists can
 from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
 from ddp_tutorial.checking.cuda.queries import mock_cuda_api
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
-from ddp_tutorial.checking.launchers import NODE_VARIABLE, download_caches
+from ddp_tutorial.checking.launchers import NODE_VARIABLE
 from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.plan import ScratchDir
 from ddp_tutorial.checking.recording.ast_rewrite import rewrite_user_files
@@ -27,18 +27,16 @@ from ddp_tutorial.checking.recording.file_operations import FileOperations
 from ddp_tutorial.checking.recording.first_step import FirstStepHooks
 from ddp_tutorial.checking.recording.forwards import ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
+from ddp_tutorial.checking.recording.imports import import_through_overlay
 from ddp_tutorial.checking.recording.loaders import LoaderHooks
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.metrics import MetricHooks
 from ddp_tutorial.checking.recording.overlay import Overlay
+from ddp_tutorial.checking.recording.programs import ProgramGuard
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.rendezvous import force_local_rendezvous
 from ddp_tutorial.checking.recording.resuming import ResumeHooks
-from ddp_tutorial.checking.recording.side_effects import (
-    TRACKERS,
-    on_import,
-    skip_commands_that_write,
-)
+from ddp_tutorial.checking.recording.side_effects import TRACKERS, on_import
 from ddp_tutorial.checking.recording.steps import StepHooks
 from ddp_tutorial.checking.recording.truncation import Truncator
 
@@ -73,11 +71,12 @@ class Instrumentation:
         FirstStepHooks(self.steps)
         rewrite_user_files(recorder.is_user_file, loops.wrap_iterable, loops.remainder)
 
-        file_operations = FileOperations(Overlay(scratch, download_caches()))
+        file_operations = FileOperations(Overlay(scratch))
         file_operations.install()
+        import_through_overlay(file_operations.overlay)
         checkpoints = CheckpointHooks(recorder, file_operations)
         ResumeHooks(recorder, self.steps, file_operations, checkpoints)
-        skip_commands_that_write(recorder, file_operations.overlay)
+        ProgramGuard(recorder, file_operations.overlay)
         CompiledIo(file_operations.overlay).install()
         on_import(TRACKERS | {"safetensors.torch": checkpoints.patch_safetensors})
         ConditionHooks(recorder)

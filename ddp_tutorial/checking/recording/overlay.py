@@ -4,8 +4,10 @@ All ranks see whatever the script writes, renames or deletes.
 """
 
 import errno
+import fcntl
 import hashlib
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator
@@ -13,19 +15,17 @@ from contextlib import contextmanager, suppress
 
 from ddp_tutorial.checking.plan import ScratchDir
 
-SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
+SHARED_MEMORY = "/dev/shm"  # Unlike the rest of /dev, it holds ordinary files.
+SYSTEM_PATH = re.compile(rf"(?!{SHARED_MEMORY}(/|$))/(dev|proc|sys)(/|$)")
 MAX_SYMLINKS = 40
 
 
 class Overlay:
     """The methods need the unpatched `os` functions, so call them inside `bypassed()`."""
 
-    def __init__(self, scratch: ScratchDir, caches: list[str]) -> None:
+    def __init__(self, scratch: ScratchDir) -> None:
         self.root, self.deleted = str(scratch.overlay), str(scratch.deleted)
-        self.temp = str(scratch.temp)
-        self.passthrough_folders = tuple(
-            f"{name}/" for name in (*SYSTEM_FOLDERS, scratch.root, *caches)
-        )
+        self.temp, self.scratch_root = str(scratch.temp), str(scratch.root)
         self.command_was_skipped = str(scratch.root / "command-skipped")
         self.thread = threading.local()
 
@@ -43,10 +43,11 @@ class Overlay:
 
     def canonical_path(self, path: str, follow: bool = True) -> str | None:
         """Return the resolved absolute path, or None if the path is exempt from the overlay."""
-        if os.path.abspath(path).startswith(tuple(f"{name}/" for name in SYSTEM_FOLDERS)):
+        if SYSTEM_PATH.match(os.path.abspath(path)):
             return None
         real = self.resolve(path, follow)
-        return None if f"{real}/".startswith(self.passthrough_folders) else real
+        is_exempt = SYSTEM_PATH.match(real) or f"{real}/".startswith(f"{self.scratch_root}/")
+        return None if is_exempt else real
 
     def resolve(self, path: str, follow: bool) -> str:
         """Like os.path.realpath, but with the links that the script has made or removed."""
@@ -120,11 +121,15 @@ class Overlay:
 
     def copy_once(self, real: str, copy: str) -> None:
         """Several ranks may do this at once. None may see half a copy, or undo another's write."""
-        partial_copy = f"{self.temp}/copy-{os.getpid()}-{threading.get_ident()}"
-        shutil.copyfile(real, partial_copy)
-        with suppress(FileExistsError):
-            os.link(partial_copy, copy)
-        os.unlink(partial_copy)
+        partial_copy = f"{self.temp}/copy-{os.path.basename(self.marker(real))}"
+        with open(f"{partial_copy}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.path.lexists(copy):
+                return
+            shutil.copyfile(real, partial_copy)
+            with suppress(FileExistsError):
+                os.link(partial_copy, copy)
+            os.unlink(partial_copy)
 
     def mark_deleted(self, path: str) -> None:
         """Hide the original of a file or an empty folder."""

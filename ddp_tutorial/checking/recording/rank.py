@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from ddp_tutorial.checking.launchers import arguments_for, download_caches
+from ddp_tutorial.checking.launchers import arguments_for
 from ddp_tutorial.checking.plan import Plan, ScratchDir
 from ddp_tutorial.checking.recording.install import Instrumentation
 from ddp_tutorial.checking.recording.landlock import forbid_writing_outside
@@ -25,13 +25,12 @@ def run_rank(folder: Path, process_index: int) -> NoReturn:
     scratch = ScratchDir(folder)
     plan, code = scratch.plan(), 1
     reset_inherited_state(json.loads((folder / f"{process_index}.settings").read_text()))
-    is_confined = forbid_writing_outside([str(folder), "/dev", "/proc", *download_caches()])
+    if forbid_writing_outside([str(folder), "/dev", "/proc"]):
+        scratch.landlock_marker.touch()
     threading.Thread(target=watch_parent, args=(os.dup(0), sys.stderr), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     atexit._clear()
     instrumentation = Instrumentation(scratch)
-    if is_confined:
-        instrumentation.recorder.note("confined")
     instrumentation.start_stall_detector()
     try:
         run_script(plan, process_index)

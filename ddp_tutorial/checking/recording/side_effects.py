@@ -1,48 +1,11 @@
-"""Stops the script from causing side effects through shell commands and experiment trackers."""
+"""Patches libraries as they are imported, and stops experiment trackers from logging the run."""
 
-import os
-import re
-import shlex
-import subprocess
 import sys
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ddp_tutorial.checking.patching import Function, intercept
-from ddp_tutorial.checking.recording.overlay import Overlay
-from ddp_tutorial.checking.recording.recorder import Recorder
-
-WRITING_PROGRAMS = "rm|rmdir|mv|cp|ln|mkdir|touch|tee|rsync|scp|sbatch|scancel|aws|gsutil|rclone"
-WRITING_COMMAND = re.compile(
-    rf"(^|[;&|(]|\bxargs|-exec|sh -c)[\s']*(\S*/)?({WRITING_PROGRAMS})\s|\s-delete\b"
-)
-REDIRECTION = re.compile(r">(?![>&]|\s*/dev/)")
-
-
-def skip_commands_that_write(recorder: Recorder, overlay: Overlay) -> None:
-    def is_skipped(command: str, in_shell: bool) -> bool:
-        if not (WRITING_COMMAND.search(command) or (in_shell and REDIRECTION.search(command))):
-            return False
-        recorder.note("skipped a command")
-        Path(overlay.command_was_skipped).touch()
-        return True
-
-    @intercept(os, "system")
-    def system(original: Function, command: Any) -> Any:
-        return 0 if is_skipped(os.fsdecode(command), in_shell=True) else original(command)
-
-    @intercept(subprocess.Popen, "__init__")
-    def popen(original: Function, process: Any, args: Any, *more_args: Any, **kwargs: Any) -> None:
-        if isinstance(args, str | bytes | os.PathLike):
-            command = os.fsdecode(args)
-        else:
-            args = list(args)
-            command = shlex.join(map(os.fsdecode, args))
-        if is_skipped(command, kwargs.get("shell", False)):
-            args = ["true"]
-        original(process, args, *more_args, **kwargs)
 
 
 def on_import(actions: dict[str, Function]) -> None:
