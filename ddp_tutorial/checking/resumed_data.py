@@ -29,6 +29,7 @@ class ResumedData:
     position: Position
     epoch: int | None = None  # The epoch whose batches it gets, counted from 0.
     starts_over: bool = False  # It gets the first run's first batches, which were not due.
+    skips_batches: bool = False  # In that epoch, it skips all the batches that were trained on.
 
 
 def locate_in_data(first: Run, resumed: Run, save: StateSaved) -> ResumedData:
@@ -83,7 +84,9 @@ def locate_in_data(first: Run, resumed: Run, save: StateSaved) -> ResumedData:
             is_epoch = isinstance(epoch, int) or covers_the_data(first, epoch, next_epoch)
             is_certain = is_reshuffled and is_epoch and not is_random
         position = Position.FINISHED_EPOCH if is_certain else Position.UNKNOWN
-        return ResumedData(position, order.index(epoch), starts_over)
+        trained_on = [batches[number] for number in epochs[epoch]]
+        skips_batches = not is_random and bool(new_batches[0]) and new_batches[0] not in trained_on
+        return ResumedData(position, order.index(epoch), starts_over, skips_batches)
     is_hidden = finished and new_indices is None and (is_random or not all(new_batches))
     return ResumedData(Position.UNKNOWN if is_hidden else Position.ELSEWHERE)
 

@@ -31,6 +31,12 @@ BEFORE_WRAPPING = {
     LOOP: f"{WRAP}\n{LOOP}",
 }
 LONG_EPOCHS = {"randn(64, 8": "randn(20_000, 8"}
+COUNTS_STEPS = LONG_EPOCHS | {
+    "first_epoch = 0": "first_epoch = step = 0",
+    LOAD_EPOCH: 'step = saved["epoch"]\nfirst_epoch = step // len(loader)',
+    "optimizer.step()": "optimizer.step()\nstep += 1",
+    "save(epoch + 1)": "save(step)",
+}
 
 
 def check(base, edits, **options):
@@ -162,16 +168,17 @@ CORRECT = {
         {"optimizer.step()": "optimizer.step()\nsave(epoch)", "save(epoch + 1)": ""},
         "passed",
     ),
-    "epoch_from_the_step_count": (
+    "epoch_from_the_step_count": ("resumable", COUNTS_STEPS, "the epochs were shortened"),
+    "batch_from_the_step_count": (
         "resumable",
-        LONG_EPOCHS
+        COUNTS_STEPS
         | {
-            "first_epoch = 0": "first_epoch = step = 0",
-            LOAD_EPOCH: 'step = saved["epoch"]\nfirst_epoch = step // len(loader)',
-            "optimizer.step()": "optimizer.step()\nstep += 1",
-            "save(epoch + 1)": "save(step)",
+            "for images, labels in loader:": """
+                skipped = step if epoch == first_epoch else 0
+                for images, labels in DataLoader(dataset, 8, sampler=list(sampler)[8 * skipped :]):
+            """
         },
-        "the epochs were shortened",
+        "passed",
     ),
     "fine_tuning": (
         "resumable",

@@ -39,6 +39,7 @@ LESSON = "06"
 ADVICE = 'Pass the arguments that make it resume, as in --resume-args "--resume {}"'
 EXACT, ROUNDED = 1e-6, 2e-2  # Relative errors. A checkpoint may be stored in 16 bits.
 MAX_SIDECAR_BYTES = 100_000
+WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d{1,18}(?!\.?\d)")
 
 
 def check(run: Run) -> Verdict:
@@ -53,8 +54,8 @@ def check(run: Run) -> Verdict:
     kept = run.scratch.interrupted
     if not kept.summary.exists():
         return NotChecked(
-            "no step followed a save, so there was nothing to resume. Pass arguments that make the "
-            "script save earlier"
+            "no step followed a save. Make the script save earlier, and pass --resume-args unless "
+            "it resumes by itself"
         )
     written = files_written_in_training(run)
     example = next((path for path in reversed(paths) if Path(path) in written), paths[-1])
@@ -405,21 +406,26 @@ class Comparison:
         truncated = self.first.ranks[0].note("truncated")
         if not truncated or truncated.steps > self.steps:
             return False
-        numbers = {n for save in self.saves if save.steps == self.steps for n in save.integers}
-        for path in self.written:
+        counts = (self.steps, self.save.backwards)
+        saved = {each for save in self.saves if save.steps == self.steps for each in save.integers}
+        # The script may count samples or tokens, which are a multiple of the steps.
+        if any(number > 0 and number % count == 0 for number in saved for count in counts):
+            return True
+        numbers = saved | self.numbers_beside_checkpoint()
+        return any(abs(number - count) <= 1 for number in numbers for count in counts)
+
+    def numbers_beside_checkpoint(self) -> set[int]:
+        """A step count may also be kept in a small text file, or in a name such as step-500."""
+        logs = self.resumed.logs.by_pid.values()
+        looked_up = {Path(lookup.path) for log in logs for lookup in log.events_of(FileLookup)}
+        texts = []
+        for path in self.written & looked_up:
+            texts += [part.name for part in (path, path.parent) if not os.path.exists(part)]
             file = self.first.scratch.interrupted.overlay / path.relative_to("/")
-            text = "/".join(path.parts[-2:])
             if file.is_file() and file.stat().st_size < MAX_SIDECAR_BYTES:
                 with suppress(UnicodeError):
-                    text += " " + file.read_text()
-            numbers |= set(map(int, re.findall(r"(?<![\d.])\d{1,18}(?!\.?\d)", text)))
-        counts = (self.steps, self.save.backwards)
-        # The script may count samples or tokens, which are a multiple of the steps.
-        return any(
-            abs(number - count) <= 1 or (number > 0 and number % count == 0)
-            for number in numbers
-            for count in counts
-        )
+                    texts.append(file.read_text())
+        return set(map(int, WHOLE_NUMBER.findall(" ".join(texts))))
 
     def check_order(self) -> Verdict:
         if self.data.position is Position.UNKNOWN:
@@ -428,6 +434,8 @@ class Comparison:
             )
         if self.data.position is not Position.FINISHED_EPOCH:
             return Passed()
+        if self.may_derive_epoch and self.data.skips_batches:
+            return Passed()  # It goes on with an epoch that only the checker had ended.
         if self.may_derive_epoch:
             return NotChecked(
                 "an earlier epoch's order came back, but the script may compute its epoch from the "
