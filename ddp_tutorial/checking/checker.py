@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ddp_tutorial.checking import failures
+from ddp_tutorial.checking.coverage import describe_coverage
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS, Plan, Truncation
@@ -22,11 +23,10 @@ from ddp_tutorial.errors import UsageError
 MAX_RANKS = 64
 STOP_MESSAGES = {
     StopReason.STEP_LIMIT: (
-        "The run was then stopped, because its training loop is inside a library and could not be "
+        "The run was stopped, because its training loop is inside a library and could not be "
         "shortened."
     ),
-    StopReason.TIMEOUT: "The run was then stopped by --timeout.",
-    StopReason.OUT_OF_MEMORY: "The run was then stopped, because this machine ran out of memory.",
+    StopReason.OUT_OF_MEMORY: "The run was stopped, because this machine ran out of memory.",
 }
 
 
@@ -54,14 +54,20 @@ def check_script(
     with record_run(plan) as run:
         report = build_report(run)
         failure = failures.run_failure(run)
-        truncation_may_be_the_cause = (
-            failure and failure.is_crash and run.noted("truncated") and not run.divergence
-        )
-    if not truncation_may_be_the_cause:
-        return report
-    # The script may have crashed because its loops were ended early, so let them run longer.
+        changes = failures.changes_to_loops(run)
+        if not (failure and failure.is_crash and changes) or run.divergence:
+            return report
     with record_run(replace(plan, truncation=Truncation.RELAXED)) as run:
-        return min(build_report(run), report, key=incompleteness)
+        second_report = build_report(run)
+    explanation = (
+        "The script was run a second time, with longer loops and no branch run early, because the "
+        f"checker may have caused a crash in the first run: {changes}."
+    )
+    if incompleteness(report) < incompleteness(second_report):
+        report.add_note(f"{explanation} That run checked less, so this report is of the first.")
+        return report
+    second_report.add_note(f"{explanation} This report is of the second run.")
+    return second_report
 
 
 def incompleteness(report: Report) -> tuple[bool, int]:
@@ -156,7 +162,8 @@ def build_report(run: Run) -> Report:
     )
     if hang_is_explained or (missing_steps_are_explained and not run.steps):
         failure = None
-    return Report(subject, verdicts, failure, summarize_run(run))
+    failure = failure or failures.timeout_failure(run)
+    return Report(subject, verdicts, failure, summarize_run(run), describe_coverage(run))
 
 
 def summarize_run(run: Run) -> str:
@@ -165,6 +172,8 @@ def summarize_run(run: Run) -> str:
         parts.append("The script's loops were shortened.")
     if run.stop_reason in STOP_MESSAGES:
         parts.append(STOP_MESSAGES[run.stop_reason])
+    if purposes := list(dict.fromkeys(run.plan.history.purposes)):
+        parts.append(f"The script was run again {', and '.join(purposes)}.")
     for log in run.logs.by_pid.values():
         if skipped := log.note("skipped a command"):
             parts.append(

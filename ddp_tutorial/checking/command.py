@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import sys
 from pathlib import Path
 
 from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS
@@ -59,5 +61,8 @@ def run_check(args: argparse.Namespace) -> int:
     )
     if args.json:
         write_text(args.json, json.dumps(report, indent=2) + "\n")
-    print(report)
+    try:
+        print(report, flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return report.exit_code

@@ -1,6 +1,7 @@
 """The events that a process writes to its event log. They are the input of every rule."""
 
 from dataclasses import dataclass
+from enum import Flag, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -242,6 +243,7 @@ class LoaderPass:
     indices: np.ndarray | None = None  # The sampler's indices for the whole pass, up to a limit.
     has_all_indices: bool = False  # False if `indices` was cut off at the limit.
     in_order: bool = False
+    dropped: int = 0  # The number of the sampler's indices that drop_last left out.
     fingerprint: int | None = None  # Identifies the dataset (see recording/fingerprints.py).
 
 
@@ -273,6 +275,44 @@ class LoopEnded:
     was_truncated: bool
     may_end_early: bool
     is_innermost: bool
+    skipped_to_last: bool = False  # After `iterations`, the loop also ran its last item.
+    exits_are_recorded: bool = False  # Only branches that write BranchTested can end it early.
+
+
+@dataclass
+class RunPlanned:
+    """The length of the real run, as far as a library's trainer knows it."""
+
+    steps: int | None
+    epochs: int | None
+
+
+class Effect(Flag):
+    """What a piece of the user's code can do."""
+
+    COLLECTIVE = auto()
+    SAVE = auto()
+    EVALUATION = auto()
+    TRAINING = auto()  # It takes part in a step, or starts an epoch.
+    EXIT = auto()  # It leaves a loop.
+    SKIP = auto()  # It skips the rest of an iteration.
+
+
+@dataclass
+class BranchTested:
+    """An `if` was tested. Its conditions are the parts of the test that `and` joins."""
+
+    location: Location
+    loop: Location | None  # The loop that a `break` in it would leave.
+    effects: list[Effect]  # Of the code that runs if the test is true, and if it is false.
+    reads_loop_state: tuple[bool, ...]  # Per condition: does some loop assign what it reads?
+    held: int  # The number of conditions that held before one failed.
+    compared: list[tuple[int, float]]  # Each number that was compared, after its condition's index.
+    running_loops: list[Location]
+    steps: int
+
+    def operands_of(self, condition: int) -> list[float]:
+        return [value for index, value in self.compared if index == condition]
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """Explains why a script could not be checked, or could only be checked in part."""
 
+import os
 import re
 import signal
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from ddp_tutorial.checking.events import ScriptEnded, Stalled, Step
 from ddp_tutorial.checking.job import StopReason
@@ -87,6 +89,16 @@ def run_failure(run: Run) -> Failure | None:
     return None
 
 
+def timeout_failure(run: Run) -> Failure | None:
+    """Return a failure if any run of the check, this one or an experiment, ran out of time."""
+    if not run.plan.history.timed_out:
+        return None
+    return Failure(
+        f"the check was stopped by --timeout after {run.plan.timeout:g} s",
+        "Pass a smaller batch size or model after --, or raise --timeout.",
+    )
+
+
 def no_steps_failure(run: Run) -> Failure | None:
     if run.steps:
         return None
@@ -136,6 +148,8 @@ def describe_crash(run: Run) -> Failure:
             how = f"with code {status}"
         else:
             how = f"with the message: {status.rstrip('.')}"
+        if changes := changes_to_loops(run):
+            advice = f"The checker may be the cause: {changes}."
         return Failure(f"{who} exited {how}", with_output_tail(run, advice), is_crash=True)
     return Failure(f"{who} crashed", f"{end.traceback}\n\n{likely_cause(run, end)}", is_crash=True)
 
@@ -152,13 +166,44 @@ def likely_cause(run: Run, end: ScriptEnded) -> str:
             "The checker's file protection may be the cause: compiled code and other programs "
             "cannot write to your files, and cannot see the files that the script has created."
         )
-    if GPU_ERROR.search("\n".join([*end.traceback.splitlines()[-4:], end.error])):
+    if names_a_file_in_the_overlay(run, end.error):
         return (
+            "The checker's file protection may be the cause: the script's new files are in a "
+            "temporary overlay, where compiled code and other programs cannot see them."
+        )
+    changes = changes_to_loops(run)
+    if GPU_ERROR.search("\n".join([*end.traceback.splitlines()[-4:], end.error])):
+        verdict = (
             "The checker's CUDA stand-in may be the cause: tensors stay on the CPU, and no CUDA "
             "kernel runs."
         )
-    verdict = "The checker's CUDA stand-in is probably not the cause."
+        return f"{verdict} Also, {changes}." if changes else verdict
+    if changes:
+        return f"The checker may be the cause: {changes}."
+    return "The checker's CUDA stand-in is probably not the cause."
+
+
+def names_a_file_in_the_overlay(run: Run, error: str) -> bool:
+    if module := re.search(r"No module named '(?:[\w.]+\.)?(\w+)'", error):
+        return any(path.stem == module[1] for path in run.scratch.overlay.rglob("*"))
+    if not re.search(r"No such file|not found|not exist|os error 2\b", error, re.IGNORECASE):
+        return False
+    paths = [Path(word.rstrip(".")) for word in re.findall(r"[\w.~-]*[/.][\w./~-]+", error)]
+    if "os error 2" in error and not paths:  # Rust's errors do not name the file.
+        return any(run.scratch.overlay.iterdir())
+    return any(
+        os.path.exists(run.overlay_path(each)) and not os.path.exists(each)
+        for path in paths
+        for each in (path, path.parent)
+    )
+
+
+def changes_to_loops(run: Run) -> str:
+    """Say how the checker has changed the course of the script, if it has."""
+    changes = []
     if run.noted("truncated"):
         steps = pluralize(len(run.ranks[0].events_of(Step)), "step")
-        return f"{verdict} The shortened loops may be: the script had taken only {steps}."
-    return verdict
+        changes.append(f"shortened the script's loops, to {steps} so far")
+    if forced := next(filter(None, (rank.note("forced a branch") for rank in run.ranks)), None):
+        changes.append(f"made the periodic branch at {format_location(forced.location)} run early")
+    return f"it {', and '.join(changes)}" if changes else ""

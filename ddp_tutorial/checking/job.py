@@ -16,21 +16,20 @@ from ddp_tutorial.checking.divergence import find_divergence
 from ddp_tutorial.checking.event_logs import EventLogs
 from ddp_tutorial.checking.events import FirstStep, ScriptEnded, Step
 from ddp_tutorial.checking.launchers import environment_for, write_scontrol
-from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir, Truncation
+from ddp_tutorial.checking.plan import Plan, ScratchDir
 from ddp_tutorial.launching.processes import RankProcess, python_module, rank_starter
 from ddp_tutorial.launching.reaper import JOB_ID_VAR
 from ddp_tutorial.launching.supervisor import Supervisor
 
 POLL_SECONDS = 0.1
 OUTPUT_TAIL_LINES = 15
-# The job counts as hung once all ranks have been blocked and idle for this long.
+# The job counts as hung once all ranks have been seen blocked and asleep for this long in total.
+# A rank that is only short of CPU time is not asleep.
 HANG_SECONDS_IF_DIVERGED, HANG_SECONDS = 1, 8
 IDLE_CPU_FRACTION = 0.1  # A fraction of one core.
-# After one rank fails, the rank that caused it gets this long to report its own error.
+# After one rank fails, the others get this long, not counting work, to report their own errors.
 SECONDS_TO_COLLECT_ERRORS = 0.5
-# A loop inside a library cannot be truncated, so the job is stopped some time after this many
-# steps.
-STEP_LIMIT, SECONDS_AFTER_STEP_LIMIT = 250, 15
+ASLEEP = (psutil.STATUS_SLEEPING, psutil.STATUS_IDLE, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 MIN_FREE_MEMORY = 200 * 2**20
 
 
@@ -51,13 +50,17 @@ class CheckedJob(Supervisor[RankProcess]):
         self.output_tail: deque[str] = deque(maxlen=OUTPUT_TAIL_LINES)
         self.process_tree: dict[int, psutil.Process] = {}
         self.idle_since: tuple[float, float, int] | None = None
-        self.step_limit_reached_at: float | None = None
+        self.idle_polls = 0
 
     def on_line(self, number: int, line: str) -> None:
         if line.strip():
             self.output_tail.append(line[:300].replace(str(self.scratch.overlay), ""))
 
     def run(self) -> StopReason:
+        history = self.plan.history
+        history.deadline = deadline = history.deadline or time.monotonic() + self.plan.timeout
+        if self.plan.purpose:
+            history.purposes.append(self.plan.purpose)
         token = uuid.uuid4().hex
         reaper = subprocess.Popen(
             python_module("ddp_tutorial.launching.reaper", token),
@@ -66,7 +69,8 @@ class CheckedJob(Supervisor[RankProcess]):
         )
         try:
             self.start(token)
-            stop_reason = self.wait_until_done()
+            stop_reason = self.wait_until_done(deadline)
+            history.timed_out |= stop_reason is StopReason.TIMEOUT
             # Read the logs before killing any rank, which would make its peers report errors.
             self.logs.read_new_events()
             return stop_reason
@@ -89,15 +93,15 @@ class CheckedJob(Supervisor[RankProcess]):
             )
             self.watch(process, process.output)
 
-    def wait_until_done(self) -> StopReason:
-        deadline = time.monotonic() + self.plan.timeout
+    def wait_until_done(self, deadline: float) -> StopReason:
         while not self.wait_until(lambda: not self.running(), POLL_SECONDS):
             self.logs.read_new_events()
             if self.has_failure():
-                self.wait_until(lambda: not self.running(), SECONDS_TO_COLLECT_ERRORS)
+                self.collect_errors(deadline)
                 return StopReason.FAILED
             if self.is_hung():
-                return StopReason.HUNG
+                is_held = any(rank.note("step limit") for rank in self.logs.ranks())
+                return StopReason.STEP_LIMIT if is_held else StopReason.HUNG
             if self.is_past_step_limit():
                 return StopReason.STEP_LIMIT
             if time.monotonic() > deadline:
@@ -107,6 +111,16 @@ class CheckedJob(Supervisor[RankProcess]):
         self.wait_until(lambda: not self.open_outputs, 0.5)
         self.logs.read_new_events()
         return StopReason.FAILED if self.has_failure() else StopReason.EXITED
+
+    def collect_errors(self, deadline: float) -> None:
+        """Let the other ranks get as far as they can, however slowly the machine runs them."""
+        is_training = any(rank.events_of(Step) for rank in self.logs.ranks())
+        self.update_process_tree()
+        polls = 0
+        while polls * POLL_SECONDS < SECONDS_TO_COLLECT_ERRORS and time.monotonic() < deadline:
+            if self.wait_until(lambda: not self.running(), POLL_SECONDS):
+                return
+            polls += not is_training or self.is_asleep()
 
     def has_failure(self) -> bool:
         """Check the logs too, because a script that spawns its ranks may ignore their errors."""
@@ -123,31 +137,39 @@ class CheckedJob(Supervisor[RankProcess]):
             steps = min(len(rank.events_of(Step)) for rank in ranks)
             all_joined = len(ranks) == ranks[0].group_init.world_size
             return all_joined and steps >= self.plan.stop_after_steps
-        has_steps = ranks and all(len(rank.events_of(Step)) >= STEP_LIMIT for rank in ranks)
-        if not has_steps or self.plan.truncation is Truncation.NONE:
-            return False
-        self.step_limit_reached_at = self.step_limit_reached_at or time.monotonic()
-        # A relaxed run truncates its loops later, so it needs more time to finish.
-        factor = RELAXED_FACTOR if self.plan.truncation is Truncation.RELAXED else 1
-        return time.monotonic() - self.step_limit_reached_at > SECONDS_AFTER_STEP_LIMIT * factor
+        return bool(ranks) and all(rank.note("step limit") for rank in ranks)
 
     def is_hung(self) -> bool:
         unfinished = [rank for rank in self.logs.initialized() if not rank.last_event(ScriptEnded)]
         if not unfinished or not all(
-            rank.is_waiting or has_exited(rank.pid) for rank in unfinished
+            rank.is_waiting or rank.note("step limit") or has_exited(rank.pid)
+            for rank in unfinished
         ):
             self.idle_since = None
             return False
         now = time.monotonic()
+        if self.idle_since is None or self.idle_polls % 10 == 1:
+            self.update_process_tree()
         cpu_time = self.cpu_seconds()
         log_size = sum(rank.position for rank in unfinished)
         idle_start, cpu_time_before, log_size_before = self.idle_since or (now, cpu_time, -1)
         is_computing = cpu_time - cpu_time_before > IDLE_CPU_FRACTION * max(1, now - idle_start)
         if log_size != log_size_before or is_computing:
             self.idle_since = now, cpu_time, log_size
+            self.idle_polls = 0
             return False
+        self.idle_polls += self.is_asleep()
         has_diverged = find_divergence(self.logs.ranks())
-        return now - idle_start > (HANG_SECONDS_IF_DIVERGED if has_diverged else HANG_SECONDS)
+        patience = HANG_SECONDS_IF_DIVERGED if has_diverged else HANG_SECONDS
+        return self.idle_polls * POLL_SECONDS > patience
+
+    def is_asleep(self) -> bool:
+        """Whether no process is running, or waiting for a core or a disk."""
+        for process in self.process_tree.values():
+            with suppress(psutil.Error):
+                if process.status() not in ASLEEP:
+                    return False
+        return True
 
     def update_process_tree(self) -> None:
         for number in self.running():
@@ -158,8 +180,6 @@ class CheckedJob(Supervisor[RankProcess]):
                 }
 
     def cpu_seconds(self) -> float:
-        if self.idle_since is None:
-            self.update_process_tree()
         total = 0.0
         for process in self.process_tree.values():
             with suppress(psutil.Error):

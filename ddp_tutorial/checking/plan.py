@@ -2,7 +2,7 @@
 
 import pickle
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
@@ -21,6 +21,15 @@ class Truncation(Enum):
     NORMAL = "normal"
     RELAXED = "relaxed"  # Epochs are longer, evaluations run in full, and no loop skips ahead.
     NONE = "none"
+
+
+@dataclass
+class History:
+    """What the runs of one check share. A plan made with `replace` has the same object."""
+
+    deadline: float | None = None  # The first run sets it, so one --timeout covers all runs.
+    timed_out: bool = False
+    purposes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Plan:
     # With -m, the module's package counts as user code, even if it is installed.
     user_package: Path | None = None
     truncation: Truncation = Truncation.NORMAL
+    purpose: str = ""  # Completes the report's sentence "The script was run again ...".
+    history: History = field(default_factory=History, compare=False)
     stop_after_steps: int | None = None  # An experiment ends as soon as it has its evidence.
     resume_args: tuple[str, ...] | None = None  # Added to `args` to make the script resume.
     files_from: Path | None = None  # A resumed run starts with this ScratchDir's files.

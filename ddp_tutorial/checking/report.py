@@ -45,7 +45,12 @@ class Report(dict[str, Any]):
     """`exit_code` is 0 with no fault, 1 with a fault, and 2 if the script could not be checked."""
 
     def __init__(
-        self, subject: str, verdicts: dict[str, Verdict], failure: Failure | None, run_summary: str
+        self,
+        subject: str,
+        verdicts: dict[str, Verdict],
+        failure: Failure | None,
+        run_summary: str,
+        coverage: str = "",
     ) -> None:
         found = [
             (name, verdict) for name, verdict in verdicts.items() if isinstance(verdict, Finding)
@@ -72,7 +77,11 @@ class Report(dict[str, Any]):
         )
         has_fault = any(finding.severity == FAULT for _, finding in found)
         self.exit_code = 1 if has_fault else 2 if failure else 0
+        self._coverage = coverage
         self._text = "\n".join(self._lines(subject, found, failure, run_summary))
+
+    def add_note(self, text: str) -> None:
+        self._text = "\n".join([self._text, *wrap(text)])
 
     def _lines(
         self,
@@ -101,7 +110,8 @@ class Report(dict[str, Any]):
             if not found and not self["passed"]:
                 return lines
 
-        lines += ["", *wrap(f"Passed: {', '.join(self['passed']) or 'nothing'}.")]
+        extent = f" (for {self._coverage})" if self._coverage and self["passed"] else ""
+        lines += ["", *wrap(f"Passed{extent}: {', '.join(self['passed']) or 'nothing'}.")]
         by_reason = defaultdict(list)
         for entry in self["not_checked"]:
             by_reason[entry["reason"]].append(entry["rule"])

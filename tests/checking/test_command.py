@@ -9,16 +9,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from ddp_tutorial import check_script
-from ddp_tutorial.checking import job
 from ddp_tutorial.checking.events import LoaderPass, Step
 from ddp_tutorial.checking.experiments import record_run
-from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir, Truncation
+from ddp_tutorial.checking.plan import Plan, Truncation
 from ddp_tutorial.checking.recording.forwards import MAX_RECORDED_STEPS
 from ddp_tutorial.checking.recording.loaders import MAX_PASSES_PER_LOCATION
 from ddp_tutorial.checking.rules import RULE_NAMES
@@ -149,25 +147,9 @@ def test_a_script_that_crashes_when_epochs_are_skipped_is_run_again():
     }
     report = check_script(write("classic", edits), nodes=1)
     assert report.exit_code == 0 and "several-writers" in report["passed"], str(report)
-
-
-@pytest.mark.parametrize(
-    "truncation, factor", [(Truncation.NORMAL, 1), (Truncation.RELAXED, RELAXED_FACTOR)]
-)
-def test_the_second_run_gets_more_time_after_the_step_limit(truncation, factor, monkeypatch):
-    plan = Plan(Path("train.py"), (), 1, 2, "torchrun", 120, truncation=truncation)
-    checked = job.CheckedJob(plan, ScratchDir(Path.cwd()))
-    rank = SimpleNamespace(events_of=lambda event_type: [None] * job.STEP_LIMIT)
-    monkeypatch.setattr(checked.logs, "ranks", lambda: [rank, rank])
-
-    def is_stopped_after(seconds):
-        monkeypatch.setattr(job, "time", SimpleNamespace(monotonic=lambda: 1000 + seconds))
-        return checked.is_past_step_limit()
-
-    allowed = job.SECONDS_AFTER_STEP_LIMIT * factor
-    stopped = [is_stopped_after(seconds) for seconds in (0, allowed - 1, allowed + 1)]
-    checked.close()
-    assert stopped == [False, False, True]
+    assert "run a second time" in str(report) and "of the second run" in " ".join(
+        str(report).split()
+    )
 
 
 @pytest.mark.slow

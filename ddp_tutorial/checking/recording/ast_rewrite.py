@@ -5,86 +5,133 @@ Line numbers stay the same, and no file on disk changes.
 
 import ast
 import builtins
-import re
 import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
 from ddp_tutorial.checking.patching import Function, intercept, set_attributes
+from ddp_tutorial.checking.recording.branches import (
+    Branch,
+    BranchHooks,
+    conditions_of,
+    find_branches,
+)
 from ddp_tutorial.checking.recording.conditions import ConditionRewriter
+from ddp_tutorial.checking.recording.effects import (
+    LOOPS,
+    SCOPES,
+    CallGraph,
+    SourceFile,
+    descendants,
+)
+from ddp_tutorial.checking.recording.loops import LoopHooks
+from ddp_tutorial.checking.recording.periodic import Period, PeriodicBranches, find_periods
 
-LOOP, REMAINDER = "__checked_loop__", "__checked_remainder__"
-PERIODIC_TASK = re.compile(r"save|ckpt|checkpoint|snapshot|eval|valid|val_|test", re.IGNORECASE)
-COLLECTIVE_OR_LOGGING = re.compile(r"all_reduce|reduce_|barrier|gather|broadcast|\blog(_\w+)?$")
-DEVICE_CHECK = re.compile(r"\.is_cuda|\.device\b|get_device\(")
-TRAINING_STEP_CALL = re.compile(r"\b(step|backward|zero_grad|no_sync)$")
-NOT_A_COUNTER = re.compile(r"rank|size|len\(|shape", re.IGNORECASE)
-SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-
-
-def descendants(node: ast.AST, skip_inside: tuple[type, ...]) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, skip_inside):
-            yield from descendants(child, skip_inside)
+RUNTIME = "__checker__"
+DEVICE_ATTRIBUTES = ("is_cuda", "device", "get_device")
+BYTECODE_COMPILERS = ("numba.",)
 
 
-def remainders_in(node: ast.AST) -> Iterator[ast.BinOp]:
-    """Yield each `a % b` that is compared with zero or used as a condition."""
-    for part in ast.walk(node):
-        tested = None
-        if isinstance(part, ast.Compare) and ast.unparse(part.comparators[0]) == "0":
-            tested = part.left
-        elif isinstance(part, ast.UnaryOp) and isinstance(part.op, ast.Not):
-            tested = part.operand
-        elif isinstance(part, ast.If):
-            tested = part.test
-        is_remainder = isinstance(tested, ast.BinOp) and isinstance(tested.op, ast.Mod)
-        if is_remainder and not NOT_A_COUNTER.search(ast.unparse(tested.left)):  # type: ignore[union-attr]
-            yield tested  # type: ignore[misc]
+class Runtime:
+    """What the rewritten code calls. It is a builtin, so every file can see it."""
+
+    def __init__(self, loops: LoopHooks) -> None:
+        self.loop = loops.wrap_iterable
+        self.call_graph = CallGraph()
+        self.periodic_branches = PeriodicBranches(loops.recorder, self.call_graph)
+        self.branch_hooks = BranchHooks(loops.recorder, self.call_graph)
+        # A function that was pickled by value in another process has keys that are not here.
+        self.periods: dict[str, Period] = {}
+        self.branches: dict[str, Branch] = {}
+
+    def remainder(self, key: str, count: Any, interval: Any) -> Any:
+        period = self.periods.get(key)
+        if period and self.periodic_branches.is_forced(period, count, interval):
+            return 0
+        return count % interval
+
+    def operand(self, key: str, condition: int, value: Any) -> Any:
+        if branch := self.branches.get(key):
+            self.branch_hooks.record_operand(branch, condition, value)
+        return value
+
+    def condition(self, key: str, condition: int, value: Any) -> bool:
+        holds = bool(value)
+        if branch := self.branches.get(key):
+            self.branch_hooks.record_condition(branch, condition, holds)
+        return holds
 
 
-def periodic_task_intervals(tree: ast.AST) -> set[str]:
-    """Return each `b` in `if a % b == 0` that sets how often to save, evaluate or log."""
-    divisors = {ast.unparse(remainder.right) for remainder in remainders_in(tree)}
-    periodic, others = set(filter(PERIODIC_TASK.search, divisors)), set()
-    for branch in ast.walk(tree):
-        if isinstance(branch, ast.If):
-            intervals = {ast.unparse(remainder.right) for remainder in remainders_in(branch.test)}
-            calls = [ast.unparse(call.func) for call in ast.walk(branch) if type(call) is ast.Call]
-            if any(map(TRAINING_STEP_CALL.search, calls)):
-                others |= intervals
-            elif any(
-                PERIODIC_TASK.search(name) or COLLECTIVE_OR_LOGGING.search(name) for name in calls
-            ):
-                periodic |= intervals
-    return {interval for interval in periodic - others if "acc" not in interval.lower()}
+def call(method: str, where: ast.expr, *args: Any) -> ast.expr:
+    function = ast.Attribute(ast.Name(RUNTIME, ast.Load()), method, ast.Load())
+    arguments = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in args]
+    return ast.copy_location(ast.Call(function, arguments, []), where)
 
 
-def call(name: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(name, ast.Load()), list(args), [])
+def all_of(conditions: list[ast.expr], where: ast.expr) -> ast.expr:
+    if len(conditions) == 1:
+        return conditions[0]
+    joined = ast.BoolOp(ast.And(), conditions) if conditions else ast.Constant(True)
+    return ast.copy_location(joined, where)
+
+
+def without_device_checks(test: ast.expr) -> ast.expr:
+    """Drop the conditions about a tensor's device, because tensors really are on the CPU."""
+    conditions = conditions_of(test)
+    kept = [
+        condition
+        for condition in conditions
+        if not any(getattr(part, "attr", "") in DEVICE_ATTRIBUTES for part in ast.walk(condition))
+    ]
+    return test if kept == conditions else all_of(kept, test)
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, tree: ast.AST, filename: str) -> None:
-        self.filename = filename
-        intervals = periodic_task_intervals(tree)
-        # Rewrite all uses of an interval together, so that the ranks' branches stay consistent.
-        self.periodic = {r for r in remainders_in(tree) if ast.unparse(r.right) in intervals}
+    def __init__(self, source: SourceFile, runtime: Runtime) -> None:
+        self.source, self.runtime = source, runtime
+        self.periods, self.branches = find_periods(source), find_branches(source)
+        self.left_alone: list[ast.AST] = []  # Numba cannot compile a call to a hook.
+
+    def key_of(self, node: ast.expr | ast.stmt) -> str:
+        return f"{self.source.filename}:{node.lineno}:{node.col_offset}"
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        names = [self.source.full_name(getattr(each, "func", each)) for each in node.decorator_list]
+        if any(name.startswith(BYTECODE_COMPILERS) for name in names):
+            self.left_alone += ast.walk(node)
+            return node
+        return self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        if node not in self.periodic:
+        if node not in self.periods:
             return node
-        return ast.copy_location(call(REMAINDER, node.left, node.right), node)
+        self.runtime.periods[self.key_of(node)] = self.periods[node]
+        return call("remainder", node, self.key_of(node), node.left, node.right)
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        """Drop assertions about a tensor's device, because tensors really are on the CPU."""
-        if DEVICE_CHECK.search(ast.unparse(node.test)):
-            return ast.copy_location(ast.Pass(), node)
+        node.test = without_device_checks(node.test)
         return self.generic_visit(node)
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        self.generic_visit(node)
+        if node not in self.branches:
+            return node
+        key, conditions = self.key_of(node), []
+        self.runtime.branches[key] = self.branches[node]
+        for number, condition in enumerate(conditions_of(node.test)):
+            for part in [each for each in ast.walk(condition) if isinstance(each, ast.Compare)]:
+                part.left, *part.comparators = (
+                    each
+                    if type(each) is ast.Constant and not isinstance(each.value, int | float)
+                    else call("operand", each, key, number, each)
+                    for each in (part.left, *part.comparators)
+                )
+            conditions.append(call("condition", condition, key, number, condition))
+        node.test = all_of(conditions, node.test)
+        return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
@@ -105,19 +152,23 @@ class Rewriter(ast.NodeTransformer):
         )
 
     def wrap_iterable(self, items: ast.expr, loop: ast.For | ast.While) -> ast.expr:
-        may_end_early = (
-            isinstance(loop, ast.While)
-            or any(
-                type(part) is ast.Break for part in descendants(loop, (*SCOPES, ast.For, ast.While))
-            )
-            or any(type(part) is ast.Return for part in descendants(loop, SCOPES))
+        exits: list[ast.AST] = [
+            *(part for part in descendants(loop, SCOPES + LOOPS) if type(part) is ast.Break),
+            *(part for part in descendants(loop, SCOPES) if type(part) is ast.Return),
+        ]
+        is_while = isinstance(loop, ast.While)
+        exits_are_recorded = not is_while and self.are_in_branches_of(loop, exits)
+        may_end_early = is_while or bool(exits)
+        location = self.source.filename, loop.lineno
+        return call("loop", items, items, *location, may_end_early, exits_are_recorded)
+
+    def are_in_branches_of(self, loop: ast.AST, exits: Iterable[ast.AST]) -> bool:
+        """Whether each exit is under an `if` that every iteration of the loop tests."""
+        parents = self.source.parents
+        return all(
+            isinstance(parents.get(each), ast.If) and parents[parents[each]] is loop
+            for each in exits
         )
-        arguments = (
-            ast.Constant(self.filename),
-            ast.Constant(loop.lineno),
-            ast.Constant(may_end_early),
-        )
-        return ast.copy_location(call(LOOP, items, *arguments), items)
 
 
 def contains_yield(loop: ast.AST) -> bool:
@@ -125,22 +176,26 @@ def contains_yield(loop: ast.AST) -> bool:
     return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in descendants(loop, SCOPES))
 
 
-def compile_for_checking(source: str | bytes, filename: str) -> CodeType:
-    tree = compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+def compile_for_checking(text: str | bytes, filename: str, runtime: Runtime) -> CodeType:
+    tree = compile(text, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    source = SourceFile(tree, filename)
+    runtime.call_graph.add(source)
     conditions = ConditionRewriter(tree, filename)
-    tree = Rewriter(tree, filename).visit(tree)
+    rewriter = Rewriter(source, runtime)
+    tree = rewriter.visit(tree)
+    for node in rewriter.left_alone:
+        conditions.sites.pop(node, None)
     tree = ast.fix_missing_locations(conditions.visit(tree))
     return compile(tree, filename, "exec", dont_inherit=True)
 
 
-def rewrite_user_files(
-    is_user_file: Callable[[str], bool], loop: Function, remainder: Function
-) -> None:
-    set_attributes(builtins, **{LOOP: loop, REMAINDER: remainder})
-    set_attributes(runpy, compile=lambda source, name, mode: compile_for_checking(source, name))
+def rewrite_user_files(loops: LoopHooks) -> None:
+    runtime = Runtime(loops)
+    set_attributes(builtins, **{RUNTIME: runtime})
+    set_attributes(runpy, compile=lambda text, name, _: compile_for_checking(text, name, runtime))
 
     @intercept(SourceFileLoader, "get_code")
     def get_code(original: Function, loader: SourceFileLoader, name: str) -> Any:
-        if not is_user_file(loader.path):
+        if not loops.recorder.is_user_file(loader.path):
             return original(loader, name)
-        return compile_for_checking(loader.get_data(loader.path), loader.path)
+        return compile_for_checking(loader.get_data(loader.path), loader.path, runtime)

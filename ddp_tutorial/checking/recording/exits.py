@@ -24,7 +24,7 @@ BLOCKING_FILES = (
 HIDDEN_FRAMES = (str(Path(__file__).parents[1]), "<frozen ", f"{TORCH}/overrides.py")
 HOOK_FILES = [
     Path(__file__).with_name(f"{name}.py")
-    for name in ("tensor_summaries", "losses", "gpu_usage", "steps")
+    for name in ("tensor_summaries", "losses", "gpu_usage", "steps", "effects", "branches")
 ]
 BLOCKING_LINE = re.compile(r"\.wait\(|store\.get\(")
 

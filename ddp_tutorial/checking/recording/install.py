@@ -28,6 +28,7 @@ from ddp_tutorial.checking.recording.first_step import FirstStepHooks
 from ddp_tutorial.checking.recording.forwards import ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
 from ddp_tutorial.checking.recording.imports import import_through_overlay
+from ddp_tutorial.checking.recording.library_loops import shorten_library_loops
 from ddp_tutorial.checking.recording.loaders import LoaderHooks
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.metrics import MetricHooks
@@ -69,7 +70,8 @@ class Instrumentation:
         loops = LoopHooks(Truncator(recorder, self.steps.detect_manual_update))
         LoaderHooks(loops)
         FirstStepHooks(self.steps)
-        rewrite_user_files(recorder.is_user_file, loops.wrap_iterable, loops.remainder)
+        rewrite_user_files(loops)
+        shorten_library_loops(loops)
 
         file_operations = FileOperations(Overlay(scratch))
         file_operations.install()

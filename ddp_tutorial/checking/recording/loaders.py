@@ -4,15 +4,16 @@ The sampler is read to its end when a pass begins, so the rules see the indices 
 even though only a few batches are trained on.
 """
 
+import ast
 import itertools
 import linecache
 import os
 import random
-import re
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, Location, RandomFetch
 from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.recording.costs import loading_cost
 from ddp_tutorial.checking.recording.fingerprints import fingerprint, unwrap_subsets
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.tensor_summaries import (
@@ -36,8 +38,25 @@ from ddp_tutorial.checking.recording.truncation import LoopMonitor
 
 MAX_INDICES = 100_000
 MAX_PASSES_PER_LOCATION = 12
-CALLS_NEXT = re.compile(r"\bnext\b|__next__")
 SEED_FUNCTIONS = [(torch, "manual_seed"), (np.random, "seed"), (random, "seed")]
+
+
+@cache
+def lines_that_expect_a_batch(file: str) -> set[int]:
+    """Return the lines that call next(), if the file does not expect StopIteration."""
+    try:
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+    except SyntaxError:
+        return set()
+    if any(isinstance(node, ast.Name) and node.id == "StopIteration" for node in nodes):
+        return set()
+    return {
+        line
+        for node in nodes
+        if isinstance(node, ast.Call)
+        and (ast.unparse(node.func) == "next" or getattr(node.func, "attr", "") == "__next__")
+        for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    }
 
 
 class ActivePass:
@@ -47,15 +66,12 @@ class ActivePass:
         self, number: int, location: Location, length: int | None, loops: LoopHooks
     ) -> None:
         self.number, self.length, self.loops, self.recorder = number, length, loops, loops.recorder
-        self.monitor = LoopMonitor(loops.truncator, location, is_loader=True)
+        self.monitor = LoopMonitor(loops.truncator, location, is_loader=True, length=length)
         self.batches, self.has_ended, self.is_recorded = 0, False, False
         self.pid, self.location = os.getpid(), location
         # If fetching calls a collective, all ranks must fetch the same number of batches.
         self.fetch_uses_collectives = False
-        # A script that calls next() itself may not expect StopIteration.
-        calls_next = CALLS_NEXT.search(linecache.getline(*location))
-        handles_stop = "StopIteration" in "".join(linecache.getlines(location.file))
-        self.may_be_truncated = not calls_next or handles_stop
+        self.may_be_truncated = location.line not in lines_that_expect_a_batch(location.file)
         self.sample_hashes: list[int] | None = [] if length is None else None
 
     def add_samples(self, batch: Any) -> None:
@@ -76,6 +92,7 @@ class ActivePass:
         recorder, work = self.recorder, self.monitor.work
         recorder.counts.loader_passes += 1
         self.loops.last_loader_length = self.length
+        self.loops.last_loader_batches = self.batches
         self.loops.last_loader_was_truncated = was_truncated
         if recorder.loader_pass == self.number:
             recorder.loader_pass = None
@@ -132,12 +149,7 @@ class LoaderHooks:
             return original(loader_iter)
         if current.has_ended:
             raise StopIteration
-        is_last = current.batches == current.length
-        if (
-            current.may_be_truncated
-            and current.monitor.should_stop(current.batches)
-            and not is_last
-        ):
+        if current.may_be_truncated and current.monitor.should_stop(current.batches):
             if (
                 current.length is None
                 and current.monitor.work.steps
@@ -159,9 +171,13 @@ class LoaderHooks:
         finally:
             recorder.in_fetch = False
         current.fetch_uses_collectives |= recorder.counts.collectives > collectives
+        if not current.batches:
+            current.monitor.batch_cost = loading_cost(batch)
         current.batches += 1
         recorder.counts.fetches += current.may_be_truncated
         recorder.loader_pass = current.number
+        if current.monitor.work.backwards:
+            self.loops.cut_training_pass = partial(current.end, was_truncated=True)
         return batch
 
     def begin_pass(self, loader_iter: Any) -> ActivePass:
@@ -299,5 +315,8 @@ def describe_pass(
         return loader_pass
     loader_pass.batch_size = len(listed[0])
     loader_pass.has_all_indices = loader_iter.checked_all_indices
+    if loader_pass.has_all_indices and getattr(loader_iter._index_sampler, "drop_last", False):
+        with suppress(TypeError, NotImplementedError):
+            loader_pass.dropped = max(len(sampler) - len(indices), 0)
     loader_pass.fingerprint = fingerprint(dataset)
     return loader_pass

@@ -33,22 +33,29 @@ def run_rank(folder: Path, process_index: int) -> NoReturn:
     instrumentation = Instrumentation(scratch)
     instrumentation.start_stall_detector()
     try:
-        run_script(plan, process_index)
+        try:
+            run_script(plan, process_index)
+        except SystemExit as error:
+            if error.code:
+                raise
+        shut_down()
     except BaseException as error:
         instrumentation.finish(error)
-        code = 0 if isinstance(error, SystemExit) and not error.code else 1
     else:
-        # Do what Python does at exit, because a script may rely on that to wait for its child
-        # processes.
-        threading._shutdown()  # type: ignore[attr-defined]
-        sys.modules["multiprocessing.util"]._exit_function()
-        atexit._run_exitfuncs()
         instrumentation.finish()
         code = 0
     finally:
         with suppress(Exception):
             sys.stdout.flush()
         os._exit(code)
+
+
+def shut_down() -> None:
+    """Do what Python does at exit, in its order. A script may rely on it to end its children."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # multiprocessing registered this handler before the script began, so it runs last.
+    sys.modules["multiprocessing.util"]._exit_function()
 
 
 def reset_inherited_state(settings: dict) -> None:

@@ -23,6 +23,7 @@ STACK_DEPTH = 3
 @dataclass
 class Counts:
     forwards: int = 0
+    inferences: int = 0  # Forward passes without gradients.
     backwards: int = 0
     steps: int = 0
     collectives: int = 0

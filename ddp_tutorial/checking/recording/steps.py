@@ -296,6 +296,8 @@ class StepHooks:
         if step and self.is_recording:
             step.forwards, step.draws = forwards, draws
             self.recorder.write(step)
+        elif not self.is_recording:
+            self.recorder.note("unrecorded steps")
         self.by_address = {}  # The addresses may be reused for other tensors from now on.
         self.recorder.counts.steps += 1
         self.recorder.has_pending_gradients = False

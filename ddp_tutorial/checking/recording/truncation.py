@@ -1,39 +1,70 @@
-"""Decides when to end a loop early.
+"""Decides when to end a loop early, from counts alone, so that the machine's load has no effect.
 
 All ranks must stop at the same iteration, or they would hang in the next collective.
 """
 
 import hashlib
 import os
-import time
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ddp_tutorial.checking.events import Location
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Truncation
+from ddp_tutorial.checking.recording.costs import CostMeter, loading_cost
 from ddp_tutorial.checking.recording.recorder import Counts, Recorder
 
-STEPS_PER_RUN = 200
-STEPS_PER_EPOCH = 40
-STEPS_PER_LATER_EPOCH = 8  # Short later epochs leave time for bugs that appear only after a few.
-MAX_EVALUATION_BATCHES = 200
+
+class Budget(NamedTuple):
+    """Between `least` and `most` steps or batches, fewer the more they cost (see costs.py)."""
+
+    least: int
+    most: int
+    cost: float
+
+    def is_spent(self, count: int, cost: int, factor: int = 1) -> bool:
+        is_costly = count >= self.least * factor and cost >= self.cost * factor
+        return is_costly or count >= self.most * factor
+
+
+RUN = Budget(6, 128, 24e9)
+EPOCH = Budget(2, 32, 8e9)
+LATER_EPOCH = Budget(2, 8, 8e9)  # Short ones leave room for bugs that appear only after a few.
+EVALUATION = Budget(2, 200, 12e9)
+READING = Budget(2, 5000, 200e9)  # A pass over a loader that runs no model.
+COUNTING = Budget(8, 1000, 40e9)  # Reading the rest of a stream, to learn its length.
 MAX_BACKWARDS_WITHOUT_STEP = 256
-SECONDS_PER_RUN = 4
-SECONDS_PER_EPOCH = 1.5
-SECONDS_OF_EVALUATION = 1.5
-SECONDS_OF_OTHER_WORK = 10
-SECONDS_TO_AWAIT_EPOCHS = 30
-SECONDS_TO_COUNT, MAX_ITEMS_TO_COUNT = 2, 100_000
+MAX_FORWARDS_WITH_GRADIENTS = 2000
+SHORT_LOOP = 8  # A loop this short may be over splits or metrics, and needs all of them.
+# The job is stopped after this many times the budget of a run. A script can have several runs.
+STEP_LIMIT_FACTOR, STEP_LIMIT_FACTOR_IN_A_LIBRARY = 5, 2
 
 
 class Truncator:
     def __init__(self, recorder: Recorder, detect_manual_update: Callable[[], None]) -> None:
         self.recorder, self.detect_manual_update = recorder, detect_manual_update
+        self.costs = CostMeter(recorder, self.wait_if_past_step_limit)
+        self.factor = RELAXED_FACTOR if recorder.plan.truncation is Truncation.RELAXED else 1
         self.loop_runs: Counter[Location] = Counter()
         self.collectives_at_last_loop = 0
         self.too_long: set[Location] = set()
         self.link, self.read_link = os.symlink, os.readlink
+
+    def has_spent(self, budget: Budget, work: Counts, factor: int = 1) -> bool:
+        cost = work.backwards * self.costs.forward_cost
+        return budget.is_spent(work.steps, cost, factor * self.factor)
+
+    def wait_if_past_step_limit(self) -> None:
+        """Wait to be killed if a loop that cannot be truncated, as in a library, goes on and on."""
+        recorder = self.recorder
+        if recorder.plan.truncation is Truncation.NONE or recorder.counts.steps < RUN.least:
+            return
+        factor = STEP_LIMIT_FACTOR if recorder.iterations else STEP_LIMIT_FACTOR_IN_A_LIBRARY
+        if self.has_spent(RUN, recorder.counts, factor):
+            recorder.note("step limit")
+            threading.Event().wait()
 
     def loop_key(self, location: Location) -> tuple[Location, int, int]:
         """Return a key that all ranks share, even if one has run this loop alone before."""
@@ -44,18 +75,17 @@ class Truncator:
         return location, self.collectives_at_last_loop, self.loop_runs[location]
 
     def count_remaining(self, location: Location, next_item: Callable[[], object]) -> int | None:
-        """Consume a stream without training to count its remaining items. None if that is slow."""
+        """Consume a stream without training to count its remaining items. None if it is long."""
         if location in self.too_long:
             return None
-        deadline, self.recorder.in_fetch = time.monotonic() + SECONDS_TO_COUNT, True
+        count = cost = 0
+        self.recorder.in_fetch = True
         try:
-            for count in range(MAX_ITEMS_TO_COUNT):
-                try:
-                    next_item()
-                except StopIteration:
-                    return count
-                if time.monotonic() > deadline:
-                    break
+            while not COUNTING.is_spent(count, cost):
+                cost += loading_cost(next_item())
+                count += 1
+        except StopIteration:
+            return count
         finally:
             self.recorder.in_fetch = False
         self.too_long.add(location)
@@ -79,10 +109,13 @@ class Truncator:
 class LoopMonitor:
     """Tracks the work done in one execution of a loop, or in one pass over a loader."""
 
-    def __init__(self, truncator: Truncator, location: Location, is_loader: bool) -> None:
+    def __init__(
+        self, truncator: Truncator, location: Location, is_loader: bool, length: int | None = None
+    ) -> None:
         self.truncator, self.recorder, self.is_loader = truncator, truncator.recorder, is_loader
         self.key = truncator.loop_key(location), is_loader
-        self.counts_at_start, self.start_time = replace(self.recorder.counts), time.monotonic()
+        self.counts_at_start, self.length = replace(self.recorder.counts), length
+        self.batch_cost = 0  # Of loading the first batch.
 
     @property
     def work(self) -> Counts:
@@ -98,47 +131,46 @@ class LoopMonitor:
         )
         if is_idle and not self.is_loader:
             return False
-        if iterations < 2 or self.recorder.plan.truncation is Truncation.NONE:
+        if iterations < 2 or iterations == self.length:
+            return False
+        if self.recorder.plan.truncation is Truncation.NONE:
             return False
         return self.truncator.agree((self.key, iterations), self.has_run_long_enough(iterations))
 
     def has_run_long_enough(self, iterations: int) -> bool:
         if self.work.backwards:
             self.truncator.detect_manual_update()
-        work, seconds = self.work, time.monotonic() - self.start_time
-        awaits_epochs = work.fetches and work.loader_passes < 2 and not self.is_loader
-        max_steps = max(STEPS_PER_RUN, self.limits(work)[0]) + 1
-        if awaits_epochs and seconds < SECONDS_TO_AWAIT_EPOCHS and work.steps < max_steps:
-            # Let the loader end its own pass, so that code which wraps it can clean up.
-            return False
-        # The loop may be accumulating gradients, and synchronize only in its last iteration.
-        if work.backwards and not work.steps:
-            return work.backwards >= MAX_BACKWARDS_WITHOUT_STEP and self.is_loader
+        work = self.work
+        # Let a loader end its own pass, so that code which wraps it can clean up.
+        awaits_loader = bool(work.fetches) and work.loader_passes < 2 and not self.is_loader
         if work.backwards:
-            is_between_steps = not self.recorder.has_pending_gradients or work.steps >= 8
-            max_steps, max_seconds = self.limits(work)
-            is_enough = seconds > max_seconds or work.steps >= max_steps
-            return work.steps >= 2 and is_between_steps and is_enough
+            return self.has_trained_enough(work, awaits_loader)
         if self.recorder.plan.truncation is Truncation.RELAXED:
             return False
-        if work.forwards and self.is_loader:
-            return seconds > SECONDS_OF_EVALUATION or iterations >= MAX_EVALUATION_BATCHES
-        # This may be the inner loop of a recurrent network, which should run in full.
-        if work.forwards:
-            return seconds > 2 * SECONDS_OF_EVALUATION
-        return self.is_loader and seconds > SECONDS_OF_OTHER_WORK
+        if not work.forwards:
+            return self.is_loader and READING.is_spent(iterations, iterations * self.batch_cost)
+        cost = work.forwards * self.truncator.costs.forward_cost
+        if self.is_loader:
+            return EVALUATION.is_spent(iterations, cost)
+        if awaits_loader and iterations <= 2 * EVALUATION.most:
+            return False
+        if self.length is not None and self.length <= SHORT_LOOP:
+            return False
+        if not work.inferences and not work.loader_passes:
+            # This may be the inner loop of a recurrent network, which should run in full.
+            return iterations >= MAX_FORWARDS_WITH_GRADIENTS
+        return cost >= EVALUATION.cost
 
-    def limits(self, work: Counts) -> tuple[int, float]:
-        """Return the number of steps, and of seconds, after which this training loop is ended."""
+    def has_trained_enough(self, work: Counts, awaits_loader: bool) -> bool:
+        # The loop may be accumulating gradients, and synchronize only in its last iteration.
+        if not work.steps:
+            return work.backwards >= MAX_BACKWARDS_WITHOUT_STEP and self.is_loader
+        if self.recorder.has_pending_gradients and work.steps < 8:
+            return False
         is_whole_run = (
-            work.training_loops or work.loader_passes or len(self.recorder.iterations) == 1
+            work.training_loops or work.loader_passes or len(self.recorder.iterations) <= 1
         )
-        if is_whole_run and not self.is_loader:
-            steps, seconds = STEPS_PER_RUN, float(SECONDS_PER_RUN)
-        elif self.counts_at_start.steps < 2 * STEPS_PER_EPOCH:
-            steps, seconds = STEPS_PER_EPOCH, SECONDS_PER_EPOCH
-        else:
-            steps, seconds = STEPS_PER_LATER_EPOCH, SECONDS_PER_EPOCH
-        if self.recorder.plan.truncation is Truncation.RELAXED:
-            return max(steps, STEPS_PER_EPOCH) * RELAXED_FACTOR, seconds * RELAXED_FACTOR
-        return steps, seconds
+        if awaits_loader or (is_whole_run and not self.is_loader):
+            return self.truncator.has_spent(RUN, work)
+        is_early = self.counts_at_start.steps < 2 * EPOCH.most or self.truncator.factor > 1
+        return self.truncator.has_spent(EPOCH if is_early else LATER_EPOCH, work)

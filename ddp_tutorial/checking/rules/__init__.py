@@ -7,8 +7,9 @@ the rule returns NotChecked.
 from importlib import import_module
 from types import ModuleType
 
+from ddp_tutorial.checking.rules.later_decisions import open_questions
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict
+from ddp_tutorial.checking.verdicts import Finding, NotChecked, Passed, Verdict
 
 RULE_NAMES = (
     "replicas-differ",
@@ -60,6 +61,9 @@ def check_all(run: Run) -> dict[str, Verdict]:
             verdicts[name] = NotChecked(f"fix {causes[0]} first")
         else:
             verdicts[name] = load_rule(name).check(run)
+    for name, unchecked in open_questions(run).items():
+        if isinstance(verdicts[name], Passed):
+            verdicts[name] = unchecked
     for cause, consequences in CONSEQUENCES.items():
         if isinstance(verdicts[cause], Finding):
             verdicts |= dict.fromkeys(consequences, NotChecked(f"fix {cause} first"))

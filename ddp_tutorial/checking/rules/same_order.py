@@ -12,7 +12,15 @@ from ddp_tutorial.checking.event_logs import EventLog
 from ddp_tutorial.checking.events import LoaderPass, Location, LoopEnded, LoopRun, RandomFetch, Step
 from ddp_tutorial.checking.rules.same_data import indices_identify_samples, sample_hashes_of
 from ddp_tutorial.checking.run import Run, end_of_pass, training_passes
-from ddp_tutorial.checking.verdicts import FAULT, WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.checking.verdicts import (
+    FAULT,
+    WARNING,
+    Finding,
+    NotChecked,
+    Passed,
+    Verdict,
+    pluralize,
+)
 
 LESSON = "04"
 SHUFFLING = re.compile(r"randperm\(|permutation\(|shuffle\(")
@@ -43,7 +51,7 @@ def check_indices(run: Run) -> Verdict | None:
     for first, *later in repeated:
         if not all(np.array_equal(first.indices, each.indices) for each in later):  # type: ignore[arg-type]
             continue
-        if first.length == 1:
+        if first.length == 1 and not first.dropped:
             return NotChecked("an epoch is a single batch")
         is_known_sampler = first.sampler in ("DistributedSampler", "SequentialSampler")
         if not first.has_all_indices and not is_known_sampler:
@@ -51,6 +59,8 @@ def check_indices(run: Run) -> Verdict | None:
                 "the sampler may reshuffle at the end of an epoch, and no epoch ran that far"
             )
         evidence = "Rank 0 got the same batches in every epoch"
+        if first.length == 1:
+            evidence += f", and drop_last left out the same {pluralize(first.dropped, 'sample')}"
         if first.in_order:
             return Finding(
                 WARNING, first.location, f"{evidence}: the data is never shuffled.", FIX_SHUFFLE
@@ -132,7 +142,7 @@ def check_single_loop(rank: EventLog, batches: list[list[int]], location: Locati
             if chance > MAX_CHANCE:
                 return NotChecked("a few batches came in the same order again, perhaps by chance")
             return finding_at(rank, location, "Rank 0's batches repeat in the same order")
-    return NotChecked("the run is one loop over steps, in which no second epoch was recognized")
+    return NotChecked("no second epoch was recognized")
 
 
 def finding_at(rank: EventLog, location: Location, evidence: str) -> Finding:

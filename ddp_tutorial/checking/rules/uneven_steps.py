@@ -1,10 +1,12 @@
 """Some ranks have more steps in an epoch than others, and hang in the extra steps."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 from ddp_tutorial.checking.divergence import Divergence
 from ddp_tutorial.checking.event_logs import EventLog
-from ddp_tutorial.checking.events import Collective, LoopEnded, LoopRun
+from ddp_tutorial.checking.events import Collective, Effect, LoopEnded, LoopRun
+from ddp_tutorial.checking.rules.later_decisions import UntakenBranch, untaken_branches
 from ddp_tutorial.checking.rules.mismatched_collectives import describe_divergence
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
@@ -106,7 +108,7 @@ def check_truncated_loops(run: Run) -> Verdict:
         elif len(set(lengths)) > 1:
             syncs_every_iteration = len(iterations.get(loop_run, ())) >= first.iterations
             if (
-                first.may_end_early
+                may_end_before(run, first, max(lengths))
                 or run.noted("all-reduced a minimum")
                 or not syncs_every_iteration
             ):
@@ -121,14 +123,40 @@ def check_truncated_loops(run: Run) -> Verdict:
                 f"{describe_blocking_call(run.ranks[0], loop_run)}."
             )
             return Finding(FAULT, loop_run.location, evidence, FIX)
-    is_in_library = not by_rank[0]
     lengths_read = {loader_pass.length for epoch in run.epochs[:1] for loader_pass in epoch}
     lengths_read.discard(None)
-    if is_in_library and run.noted("truncated") and len(lengths_read) != 1:
+    is_in_library = not by_rank[0]
+    # The user's innermost loop may be over epochs, with the loop over batches in a library.
+    is_unexplained = len(lengths_read) > 1 and not any(
+        loop.length in lengths_read or loop.may_end_early for loop in by_rank[0].values()
+    )
+    if run.noted("truncated") and (is_unexplained or (is_in_library and len(lengths_read) != 1)):
         return NotChecked(
             "the epochs were shortened, and their full lengths are unknown or unequal"
         )
     return verdict
+
+
+def may_end_before(run: Run, loop: LoopEnded, length: int) -> bool:
+    """Whether something other than its data may end the loop within `length` iterations."""
+    if not (loop.may_end_early and loop.exits_are_recorded):
+        return loop.may_end_early
+    exits = [
+        branch
+        for branch in untaken_branches(run)
+        if branch.effects & Effect.EXIT and branch.first.loop == loop.loop_run.location
+    ]
+    return not all(is_distant_limit(branch, length) for branch in exits)
+
+
+def is_distant_limit(branch: UntakenBranch, length: int) -> bool:
+    """Recognize `if step >= max_steps`, where the count cannot get there in the first epoch."""
+    condition = max(branch.most_held)
+    pairs = [test.operands_of(condition) for test in branch.tests[0]]
+    if branch.is_else or len(pairs) < 2 or any(len(pair) != 2 for pair in pairs):
+        return False
+    gaps = [abs(left - right) for left, right in pairs]
+    return gaps[0] > length and all(earlier - later == 1 for earlier, later in pairwise(gaps))
 
 
 def describe_blocking_call(rank: EventLog, loop_run: LoopRun) -> str:
