@@ -364,3 +364,45 @@ class TrainingState:
     weights: np.ndarray
     optimizer_state: np.ndarray
     schedules: list[int]
+
+
+class TrainerPlan(NamedTuple):
+    """How long a library's training loop means to run."""
+
+    updates: int  # The number of optimizer steps.
+    epochs: int  # 1 if the length is set in steps.
+    may_end_early: bool = False
+    is_stepped_per_epoch: bool = False  # True if it steps the scheduler once per epoch.
+
+
+@dataclass
+class Schedule:
+    """Rank 0 is about to step a learning-rate scheduler for the first time."""
+
+    number: int
+    location: Location
+    optimizer: int  # The id() of the optimizer's first parameter.
+    outer_loops: set[LoopRun]  # The loops in which it was built, such as one over folds.
+    has_argument: bool  # True if `step` is given an epoch or a metric.
+    is_resumed: bool
+    is_conditional: bool  # True if it is stepped in a branch such as `if step < warmup_steps`.
+    trainer: TrainerPlan | None
+
+
+@dataclass
+class ScheduleForecast:
+    scheduler: int
+    rates: dict[int, float]  # The highest rate of any parameter group, by the number of steps.
+
+
+@dataclass
+class ScheduleTick:
+    """Rank 0 stepped a scheduler, or an optimizer that has one."""
+
+    optimizer: int
+    scheduler: int | None  # None for a step of the optimizer.
+    rate: float
+    backwards: int
+    iterations: dict[LoopRun, int]
+    # For each way out of each enclosing loop, the distance of a counter from its limit, if known.
+    exits: dict[Location, list[float | None]]

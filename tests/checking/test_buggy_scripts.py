@@ -253,6 +253,7 @@ LONG_UNEVEN_GENERATOR = {
 # Rank 0 has 50,001 batches and the others 50,000, so a short run never gets to the hang.
 HUGE_UNEVEN_SHARDS = {
     "TRAINING_TEXTS = 256": "TRAINING_TEXTS = 1_600_001",
+    "gamma=0.95": "gamma=1",
     "self.sampler = DistributedSampler(texts, seed=7)": """
         local_indices = range(self.rank, len(texts), self.size)
         self.sampler = torch.utils.data.SubsetRandomSampler(local_indices)

@@ -51,7 +51,11 @@ ONE_DICT_AS_INPUT = {
     "self.model(**batch)": "self.model(batch)",
     "self.model(**self.to_device(batch))": "self.model(self.to_device(batch))",
 }
-VERY_LONG = {"TRAINING_TEXTS = 256": "TRAINING_TEXTS = 320_000", "epochs=2": "epochs=3000"}
+VERY_LONG = {
+    "TRAINING_TEXTS = 256": "TRAINING_TEXTS = 320_000",
+    "epochs=2": "epochs=3000",
+    "gamma=0.95": "gamma=1",
+}
 
 
 @cases(
@@ -425,15 +429,19 @@ def test_accelerate():
 @pytest.mark.parametrize(
     "script, args, rules",
     [
-        ("templates/train_ddp.py", ["--epochs", "2"], USUAL | {"evaluation-count"}),
-        ("templates/train_resumable.py", ["--epochs", "2"], USUAL | {"evaluation-count"}),
+        ("templates/train_ddp.py", ["--epochs", "2"], USUAL | {"evaluation-count", "schedule"}),
+        (
+            "templates/train_resumable.py",
+            ["--epochs", "2"],
+            USUAL | {"evaluation-count", "schedule"},
+        ),
         (
             "templates/train_streaming.py",
             ["--epochs", "2"],
-            TRAINING | SAVING | {"evaluation-count"},
+            TRAINING | SAVING | {"evaluation-count", "schedule"},
         ),
         ("04_multi_gpu.py", ["2"], TRAINING | {"several-writers"}),
-        ("06_fault_tolerance.py", ["2"], WEIGHTS | {"same-data", "several-writers"}),
+        ("06_fault_tolerance.py", ["2"], WEIGHTS | {"same-data", "several-writers", "schedule"}),
     ],
     ids=["train_ddp", "train_resumable", "train_streaming", "04", "06"],
 )

@@ -37,6 +37,7 @@ from ddp_tutorial.checking.recording.programs import ProgramGuard
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.rendezvous import force_local_rendezvous
 from ddp_tutorial.checking.recording.resuming import ResumeHooks
+from ddp_tutorial.checking.recording.schedulers import SchedulerHooks
 from ddp_tutorial.checking.recording.side_effects import TRACKERS, on_import
 from ddp_tutorial.checking.recording.steps import StepHooks
 from ddp_tutorial.checking.recording.truncation import Truncator
@@ -72,6 +73,8 @@ class Instrumentation:
         FirstStepHooks(self.steps)
         rewrite_user_files(loops)
         shorten_library_loops(loops)
+        SchedulerHooks(recorder)
+        rewrite_user_files(recorder.is_user_file, loops.wrap_iterable, loops.remainder)
 
         file_operations = FileOperations(Overlay(scratch))
         file_operations.install()

@@ -30,6 +30,7 @@ RULE_NAMES = (
     "extra-sync",
     "batchnorm",
     "differs-from-one-process",
+    "schedule",
 )
 # Report only the root cause. For example, ranks with uneven steps soon differ in everything.
 CONSEQUENCES = {
