@@ -176,6 +176,7 @@ class Loss(NamedTuple):
     reduction: str
     scale: float
     scaled_at: tuple[Location, ...] = ()
+    factors: tuple[float, ...] = ()  # The factor that each line of `scaled_at` applied.
 
 
 @dataclass(eq=False)
@@ -195,6 +196,7 @@ class Step:
     reached_by_backward: list[bool]  # Per parameter: has any backward pass reached it?
     learning_rates: list[float]
     all_reduces: int | None  # How often these gradients were all-reduced.
+    added_after_sync: bool  # True if a backward pass added to them after their last all-reduce.
     has_ddp: bool  # True if DDP wraps any of these parameters.
     losses: list[Loss]
     forwards: list[ForwardPass]
@@ -244,6 +246,11 @@ class LoaderPass:
     has_all_indices: bool = False  # False if `indices` was cut off at the limit.
     in_order: bool = False
     dropped: int = 0  # The number of the sampler's indices that drop_last left out.
+    reads_part: bool = False  # True if the sampler covers at most half of the dataset.
+    sampler_holds_rank: bool = False  # True if one of the sampler's attributes equals the rank.
+    # If the dataset is a Subset: a hash of the samples that it holds, and the line that made it.
+    subset_hash: int | None = None
+    subset_created_at: Location | None = None
     fingerprint: int | None = None  # Identifies the dataset (see recording/fingerprints.py).
 
 
@@ -321,6 +328,7 @@ class CheckpointSaved:
     path: str
     has_wrapper_keys: bool | None  # None if no state dict was found in the saved object.
     after_training_began: bool
+    callers: tuple[Location, ...] = ()  # The user's lines that led to `location`, innermost first.
 
 
 @dataclass

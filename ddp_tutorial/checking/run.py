@@ -125,6 +125,13 @@ def evaluation_passes(rank: EventLog) -> dict[tuple[Location, int], LoaderPass]:
     return found
 
 
+def splits_different_subsets(loader_passes: tuple[LoaderPass, ...]) -> bool:
+    """Whether each rank's sampler takes a share of a Subset that is not the same on all ranks."""
+    hashes = {loader_pass.subset_hash for loader_pass in loader_passes}
+    are_shares = all(loader_pass.reads_part for loader_pass in loader_passes)
+    return are_shares and None not in hashes and len(hashes) > 1
+
+
 def end_of_pass(rank: EventLog, loader_pass: LoaderPass) -> LoaderPassEnded | None:
     return next(
         (end for end in rank.events_of(LoaderPassEnded) if end.number == loader_pass.number), None

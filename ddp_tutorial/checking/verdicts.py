@@ -54,6 +54,12 @@ def format_location(location: Location) -> str:
     return f"{display_path(location.file)}:{location.line}"
 
 
+def called_from(callers: Iterable[Location]) -> str:
+    """A sentence to append to the evidence, because a save is often inside a helper function."""
+    places = ", which is called from ".join(map(format_location, callers))
+    return f" The save is called from {places}." if places else ""
+
+
 def source_line(location: Location) -> str:
     linecache.checkcache(location.file)  # In a notebook, the file changes between checks.
     return linecache.getline(*location).strip()

@@ -180,7 +180,7 @@ DIVIDED_AFTER_DDP = {
     divided_again_after_ddp=("on_slurm", DIVIDED_AFTER_DDP),
     loss_divided_by_the_world_size=(
         "classic",
-        {"loss.backward()": "(loss / dist.get_world_size()).backward()"},
+        {"loss.backward()": "n = dist.get_world_size()\n(loss / n).backward()"},
     ),
 )
 def test_wrong_gradient(base, edits):
@@ -426,3 +426,48 @@ def test_a_bug_in_the_fine_tuning_template():
     args = ["--model", model, "--data", data, "--batch-size", 2, "--epochs", 1]
     found = findings_in_template("finetune_lm.py", "loss * dist.get_world_size()", "loss", args)
     assert found == [("wrong-gradient", "fault")]
+
+
+def only_finding(base, edits):
+    """Return the one finding's rule, its line of source code and its message."""
+    script, report = check_edited(base, edits)
+    assert len(report["findings"]) == 1, str(report)
+    (finding,) = report["findings"]
+    line = script.read_text().splitlines()[finding["line"] - 1]
+    return finding["rule"], line, finding["message"]
+
+
+@pytest.mark.slow
+def test_a_sync_flag_that_is_set_after_the_forward_pass_is_named():
+    late_flag = """
+        for micro_step in range(2):
+            loss = nn.functional.cross_entropy(model(inputs), labels) / 2
+            model.require_backward_grad_sync = micro_step == 1
+            loss.backward()
+    """
+    edits = {
+        "loss.backward()": "",
+        "loss = nn.functional.cross_entropy(model(inputs), labels)": late_flag,
+    }
+    rule, _, message = only_finding("classic", edits)
+    assert rule == "replicas-differ" and "before the forward pass" in message
+
+
+@pytest.mark.slow
+def test_a_split_that_differs_between_ranks_is_named():
+    split = "train_set, test_set = torch.utils.data.random_split(train_set, [448, 64])"
+    seed = "torch.manual_seed(1 + rank)"
+    rule, line, message = only_finding("classic", {seed: f"{seed}\n{split}"})
+    assert rule == "same-data" and "random_split" in line and "inflates the score" in message
+
+
+@pytest.mark.slow
+def test_a_save_in_a_helper_is_cited_with_its_caller():
+    edits = {
+        "if rank == 0:": "def save():",
+        "dist.destroy_process_group()": "save()\ndist.destroy_process_group()",
+    }
+    rule, line, message = only_finding("manual", edits)
+    caller = Path("manual.py").read_text().splitlines().index("save()") + 1
+    assert rule == "several-writers" and "torch.save" in line
+    assert f"called from manual.py:{caller}." in message

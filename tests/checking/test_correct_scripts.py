@@ -97,7 +97,7 @@ EVERY_NTH_BATCH = {
 }
 REPEATED_AUGMENTATION = {
     "sampler = DistributedSampler(train_set, num_replicas=size, rank=rank)": """
-        class Thrice(DistributedSampler):
+        class Several(DistributedSampler):
             def __iter__(self):
                 order = torch.randperm(512, generator=torch.Generator().manual_seed(self.epoch))
                 return iter(order.repeat_interleave(3)[rank:512:size].tolist())
@@ -108,15 +108,17 @@ REPEATED_AUGMENTATION = {
                 return sample + 0.1 * torch.randn(8), label
 
         train_set = Noisy(*train_set.tensors)
-        sampler = Thrice(train_set)
+        sampler = Several(train_set)
     """
 }
+FOUR_REPEATS = {old: new.replace("(3)", "(4)") for old, new in REPEATED_AUGMENTATION.items()}
 
 
 @cases(
     quick=["own_shards_with_no_sampler"],
     every_nth_batch=("classic", EVERY_NTH_BATCH, STEPS | {"same-data"}),
     repeated_augmentation=("classic", REPEATED_AUGMENTATION, STEPS),
+    as_many_repeats_as_ranks=("classic", FOUR_REPEATS, STEPS),
     true_duplicates=("classic", DUPLICATES, TRAINING),
     true_duplicates_with_no_loader=("manual", DUPLICATES_WITHOUT_LOADER, STEPS),
     random_windows=("manual", RANDOM_WINDOWS, STEPS),
@@ -179,6 +181,25 @@ LOSS_DIVIDED_THEN_SUMMED = {
     "loss.backward()": "(loss / size).backward()",
     "weight.grad /= size": "",
 }
+# The checks use four ranks, so these constants equal the world size by chance.
+CONSTANT_WEIGHT = {"loss.backward()": "world_size = 4\n(loss / world_size).backward()"}
+ONLY_ON_FOUR_RANKS = CONSTANT_WEIGHT | {"BATCH = 16": 'BATCH = {"4": 16}[os.environ["WORLD_SIZE"]]'}
+FOUR_MICRO_BATCHES = {
+    "loss.backward()": "",
+    "loss = nn.functional.cross_entropy(model(inputs), labels)": """
+        size = 4
+        for micro_step, (x, y) in enumerate(zip(inputs.chunk(size), labels.chunk(size))):
+            model.require_backward_grad_sync = micro_step == size - 1
+            (nn.functional.cross_entropy(model(x), y) / size).backward()
+    """,
+}
+# The backward pass of this all-reduce sums too, which cancels the division.
+DIFFERENTIABLE_MEAN = {
+    "loss.backward()": """
+        from torch.distributed.nn.functional import all_reduce
+        (all_reduce(loss) / dist.get_world_size()).backward()
+    """
+}
 NO_OPTIMIZER = {
     "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)": "",
     "optimizer.step()": """
@@ -222,6 +243,10 @@ LBFGS = {
     token_weighted_loss=("trainer", TOKEN_WEIGHTED, TRAINING),
     summed_over_the_global_batch=("manual", SUMMED_OVER_THE_GLOBAL_BATCH, WEIGHTS),
     loss_divided_then_summed=("manual", LOSS_DIVIDED_THEN_SUMMED, WEIGHTS),
+    constant_weight=("classic", CONSTANT_WEIGHT, TRAINING),
+    only_on_four_ranks=("classic", ONLY_ON_FOUR_RANKS, WEIGHTS),
+    four_micro_batches=("classic", FOUR_MICRO_BATCHES, TRAINING),
+    differentiable_mean=("classic", DIFFERENTIABLE_MEAN, WEIGHTS),
     no_optimizer=("manual", NO_OPTIMIZER, {"replicas-differ", "same-data"}),
     weights_averaged=("manual", WEIGHTS_AVERAGED, {"zero-gradient", "same-data"}),
     lbfgs=("classic", LBFGS, DATA | {"replicas-differ"}),

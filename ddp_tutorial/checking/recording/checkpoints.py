@@ -49,8 +49,9 @@ class CheckpointHooks:
         is_wrapped = list(self.wrapper_keys_in(contents))
         has_wrapper_keys = any(is_wrapped) if is_wrapped else None
         has_trained = self.recorder.counts.backwards > 0
+        stack = self.recorder.stack()
         self.recorder.write(
-            CheckpointSaved(self.recorder.current_location(), name, has_wrapper_keys, has_trained)
+            CheckpointSaved(stack[0], name, has_wrapper_keys, has_trained, stack[1:])
         )
 
     def wrapper_keys_in(self, contents: object, depth: int = 0) -> Iterator[bool]:

@@ -26,6 +26,14 @@ def unwrap_subsets(dataset: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:
     return dataset, indices
 
 
+def subset_hash(dataset: Any) -> int | None:
+    """Hash which samples a Subset holds, in any order."""
+    if type(dataset) is not Subset:
+        return None
+    _, indices = unwrap_subsets(dataset, np.arange(len(dataset)))
+    return digest(np.sort(indices).tobytes())
+
+
 def fingerprint(dataset: Any) -> int | None:
     """Hash a few samples. Return None if that fails, or if the dataset ignores its index."""
     if type(dataset) in (TensorDataset, torch.Tensor, list):

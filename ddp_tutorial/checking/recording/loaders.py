@@ -11,14 +11,15 @@ import os
 import random
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,7 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, Location, RandomFetch
 from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.costs import loading_cost
-from ddp_tutorial.checking.recording.fingerprints import fingerprint, unwrap_subsets
+from ddp_tutorial.checking.recording.fingerprints import fingerprint, subset_hash, unwrap_subsets
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.tensor_summaries import (
     MAX_SAMPLES,
@@ -112,15 +113,16 @@ class LoaderHooks:
         self.fetches: Counter[tuple[int, int]] = Counter()
         self.created_at = WeakIdKeyDictionary()
         intercept(DataLoader, "__init__")(self.build)
+        intercept(Subset, "__init__")(self.build)
         intercept(DataLoader, "_get_iterator")(self.start_workers)
         intercept(_BaseDataLoaderIter, "_next_index")(self.next_index)
         intercept(_BaseDataLoaderIter, "__next__")(self.next_batch)
         intercept(_MapDatasetFetcher, "fetch")(self.fetch)
         intercept(_IterableDatasetFetcher, "fetch")(self.fetch)
 
-    def build(self, original: Function, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:
-        self.created_at[loader] = self.recorder.current_location()
-        original(loader, *args, **kwargs)
+    def build(self, original: Function, instance: object, /, *args: Any, **kwargs: Any) -> None:
+        self.created_at[instance] = self.recorder.current_location()
+        original(instance, *args, **kwargs)
 
     def start_workers(self, original: Function, loader: DataLoader) -> Any:
         """Start at most one worker for a map-style dataset: more would give the same batches."""
@@ -132,6 +134,8 @@ class LoaderHooks:
         finally:
             loader.num_workers = requested
         loader_iter.checked_created_at = self.created_at.get(loader)
+        if isinstance(loader.dataset, Subset):
+            loader_iter.checked_subset_at = self.created_at.get(loader.dataset)
         return loader_iter
 
     def next_index(self, original: Function, loader_iter: Any) -> Any:
@@ -310,9 +314,15 @@ def describe_pass(
         # The padding at the end restarts from the first index.
         first_half = indices[: len(indices) // 2 + 1]
         loader_pass.in_order = bool((np.diff(first_half) > 0).all())
+        is_complete = loader_iter.checked_all_indices and isinstance(dataset, Sized)
+        loader_pass.reads_part = is_complete and 2 * len(indices) <= len(dataset) + 1
+        loader_pass.subset_hash = subset_hash(dataset)
         dataset, loader_pass.indices = unwrap_subsets(dataset, indices)
     except (ValueError, TypeError, IndexError):  # A sampler may yield keys that are not ints.
         return loader_pass
+    loader_pass.subset_created_at = getattr(loader_iter, "checked_subset_at", None)
+    numbers = [value for value in getattr(sampler, "__dict__", {}).values() if type(value) is int]
+    loader_pass.sampler_holds_rank = dist.is_initialized() and dist.get_rank() in numbers
     loader_pass.batch_size = len(listed[0])
     loader_pass.has_all_indices = loader_iter.checked_all_indices
     if loader_pass.has_all_indices and getattr(loader_iter._index_sampler, "drop_last", False):

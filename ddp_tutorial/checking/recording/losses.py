@@ -1,7 +1,8 @@
 """Inspects the autograd graph to find which parameters a loss reaches, and how it was scaled."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,22 +12,30 @@ from ddp_tutorial.checking.events import Location, Loss
 SCALED_AT = "ddp-tutorial: scaled at"
 TORCH_REDUCTIONS = {1: "mean", 2: "sum"}
 SCALE_PRESERVING = ("Neg", "ToCopy", "View", "Squeeze", "Unsqueeze", "Clone", "Alias", "_DDPSink")
+FUNCTIONAL_COLLECTIVE = re.compile("c10d|CppNode")
 MAX_DEPTH = 24
 
 
-def find_grad_accumulators(roots: Iterable[Any]) -> list[Any]:
-    """Return the graph's AccumulateGrad nodes, each of which adds to one `.grad`."""
-    found, seen = [], set()
+def nodes_of(roots: Iterable[Any]) -> Iterator[Any]:
+    seen = set()
     pending = [root.grad_fn if torch.is_tensor(root) else root.node for root in roots]
     while pending:
         node = pending.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
-        if type(node).__name__ == "AccumulateGrad":
-            found.append(node)
+        yield node
         pending += [child for child, _ in node.next_functions]
-    return found
+
+
+def find_grad_accumulators(roots: Iterable[Any]) -> list[Any]:
+    """Return the graph's AccumulateGrad nodes, each of which adds to one `.grad`."""
+    return [node for node in nodes_of(roots) if type(node).__name__ == "AccumulateGrad"]
+
+
+def may_have_functional_collective(roots: Iterable[Any]) -> bool:
+    """These collectives run in C++, so only the graph shows them."""
+    return any(FUNCTIONAL_COLLECTIVE.search(node.name()) for node in nodes_of(roots))
 
 
 def describe_loss(loss: Any, grad_output: Any, location: Location) -> Loss:
@@ -46,8 +55,11 @@ def dominant_term(node: Any, loss: Loss, depth: int) -> Loss:
         factor = constant_factor(node, name)
         if factor is None:
             return loss
-        locations = (*loss.scaled_at, *filter(None, [node.metadata.get(SCALED_AT)]))
-        loss = loss._replace(scale=loss.scale * factor, scaled_at=locations)
+        loss = loss._replace(scale=loss.scale * factor)
+        if location := node.metadata.get(SCALED_AT):
+            loss = loss._replace(
+                scaled_at=(*loss.scaled_at, location), factors=(*loss.factors, factor)
+            )
     elif name == "Mean":
         return loss._replace(reduction="mean")
     elif name == "Sum":

@@ -22,7 +22,12 @@ from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.collectives import GRADIENT_SYNC, CollectiveHooks
 from ddp_tutorial.checking.recording.forwards import MAX_RECORDED_STEPS, ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
-from ddp_tutorial.checking.recording.losses import SCALED_AT, describe_loss, find_grad_accumulators
+from ddp_tutorial.checking.recording.losses import (
+    SCALED_AT,
+    describe_loss,
+    find_grad_accumulators,
+    may_have_functional_collective,
+)
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.tensor_summaries import (
     PROJECTION_SIZE,
@@ -45,9 +50,15 @@ class GradientHistory:
     local_grads: np.ndarray = field(default_factory=lambda: np.zeros(PROJECTION_SIZE))
     before_clipping: np.ndarray | None = None
     all_reduces: int = 0
+    is_synced: bool = False
 
     def add(self, grad_outputs: tuple[torch.Tensor | None, ...]) -> None:
         self.local_grads = self.local_grads + project(grad_outputs[0])
+        self.is_synced = False
+
+    def sync(self) -> None:
+        self.all_reduces += 1
+        self.is_synced = True
 
 
 class StepHooks:
@@ -99,7 +110,7 @@ class StepHooks:
 
     def record_all_reduce(self, tensor: torch.Tensor) -> None:
         if is_readable(tensor) and (gradient := self.by_address.get(tensor.data_ptr())):
-            gradient.all_reduces += 1
+            gradient.sync()
 
     def optimizer_init(self, original: Function, *args: Any, **kwargs: Any) -> None:
         self.recorder.note("made an optimizer")
@@ -128,13 +139,18 @@ class StepHooks:
         if is_outermost:
             self.begin_backward(roots, grad_outputs, [node.variable for node in nodes])
         hooks = self.add_gradient_hooks(nodes) if self.is_recording else []
-        recorder.in_backward = True
+        recorder.in_backward, collectives = True, recorder.counts.collectives
         try:
             with self.mode:  # Tensor.backward() disables the mode, so enter it again.
                 return original(roots, grad_outputs, *args, **kwargs)
         finally:
             for hook in hooks:
                 hook.remove()
+            has_collective = recorder.counts.collectives > collectives
+            if has_collective or (
+                not recorder.counts.steps and may_have_functional_collective(roots)
+            ):
+                recorder.note("collective in backward")
             if is_outermost:
                 recorder.in_backward = False
                 self.end_backward([node.variable for node in nodes])
@@ -181,7 +197,7 @@ class StepHooks:
     def end_backward(self, leaves: list[torch.Tensor]) -> None:
         for weight in self.syncing:
             if weight in self.gradients:
-                self.gradients[weight].all_reduces += 1
+                self.gradients[weight].sync()
         self.by_address = {
             weight.grad.data_ptr(): self.gradients[weight]
             for weight in leaves
@@ -243,6 +259,7 @@ class StepHooks:
             reached_by_backward=[weight in self.gradients for weight in weights],
             learning_rates=learning_rates,
             all_reduces=max((each.all_reduces for each in gradients), default=0),
+            added_after_sync=any(each.all_reduces and not each.is_synced for each in gradients),
             has_ddp=any(weight in self.wrapped_weights for weight in weights),
             losses=list(self.losses),
             forwards=[],

@@ -5,7 +5,7 @@ from itertools import dropwhile, takewhile
 import numpy as np
 
 from ddp_tutorial.checking.events import Collective, LoaderPass, RandomFetch, ReducedValues, Step
-from ddp_tutorial.checking.run import Run, end_of_pass
+from ddp_tutorial.checking.run import Run, end_of_pass, splits_different_subsets
 from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
 
 LESSON = "04"
@@ -39,6 +39,8 @@ def check(run: Run) -> Verdict:
         if evaluated == dataset_size:
             verdict = Passed()
             continue
+        if splits_different_subsets(loader_passes):
+            return NotChecked("the ranks evaluate different splits of the dataset")
         padded = f"{evaluated:,} samples in total, but the dataset has {dataset_size:,}"
         if not may_drop_duplicates(run, loader_passes[0], dataset_size):
             evidence = f"The ranks evaluate {padded}: the sampler pads it with duplicates."

@@ -156,6 +156,14 @@ def explain(
 
 
 def gradient_fix(step: Step, all_diverged: bool) -> str:
+    if step.added_after_sync and step.has_ddp:
+        return (
+            "The step's last micro-batch was not all-reduced. Run both its forward and its "
+            "backward pass outside no_sync(). If you set require_backward_grad_sync instead, set "
+            "it before the forward pass, which is where DDP reads it."
+        )
+    if step.added_after_sync:
+        return "All-reduce the gradients after the step's last backward pass."
     if step.all_reduces and all_diverged:
         return (
             "Process the gradients identically on all ranks after the all-reduce. For example, "

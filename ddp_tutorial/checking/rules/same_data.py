@@ -1,13 +1,12 @@
 """Ranks train on the same samples within an epoch."""
 
-import re
 from collections import defaultdict
 from itertools import combinations
 
 import numpy as np
 
 from ddp_tutorial.checking.events import ForwardPass, LoaderPass, LoopRun, RandomFetch, Step
-from ddp_tutorial.checking.run import Run, end_of_pass
+from ddp_tutorial.checking.run import Run, end_of_pass, splits_different_subsets
 from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
 
 LESSON = "04"
@@ -18,6 +17,10 @@ FIX = (
 FIX_WITHOUT_SAMPLER = (
     "Shuffle the samples, or a stream's shards, with the same seed on all ranks, and then split "
     "them by the global rank. If you draw batches at random instead, add the rank to the seed."
+)
+FIX_SPLIT = (
+    "Make the same split on all ranks. For example, give random_split a generator of its own: "
+    "generator=torch.Generator().manual_seed(0)."
 )
 # Ignore a smaller overlap than this fraction of an epoch: random draws collide by chance.
 MIN_OVERLAP_FRACTION = 0.05
@@ -43,8 +46,27 @@ def check_indices(run: Run) -> Verdict | None:
         if is_repeated_augmentation(run, epoch):
             return NotChecked("the sampler repeats each sample, as repeated augmentation does")
         if finding := find_overlap(epoch):
-            return finding
+            return blame_split(run, epoch, finding) if splits_different_subsets(epoch) else finding
     return Passed() if epochs and len(epochs) == len(run.epochs) else None
+
+
+def blame_split(run: Run, epoch: tuple[LoaderPass, ...], overlap: Finding) -> Finding:
+    evidence = f"The ranks split the dataset differently. {overlap.evidence}"
+    for evaluation in run.evaluations[:1]:
+        if all(each.fingerprint == epoch[0].fingerprint for each in evaluation):
+            evaluated = all_indices(evaluation)
+            if leaked := len(np.intersect1d(evaluated, all_indices(epoch))):
+                evidence += (
+                    f" The ranks also train on {leaked:,} of the {len(evaluated):,} samples that "
+                    "they evaluate, which inflates the score."
+                )
+    return Finding(FAULT, epoch[0].subset_created_at or overlap.location, evidence, FIX_SPLIT)
+
+
+def all_indices(loader_passes: tuple[LoaderPass, ...]) -> np.ndarray:
+    by_rank = [each.indices for each in loader_passes if each.indices is not None]
+    indices: np.ndarray = np.unique(np.concatenate(by_rank))
+    return indices
 
 
 def indices_identify_samples(run: Run, epoch: tuple[LoaderPass, ...]) -> bool:
@@ -72,8 +94,11 @@ def is_repeated_augmentation(run: Run, epoch: tuple[LoaderPass, ...]) -> bool:
         return False
     interleaved = np.stack(indices_by_rank, axis=1).reshape(-1)
     are_equal = any(np.array_equal(one, other) for one, other in combinations(indices_by_rank, 2))
-    is_named = re.search("^RA|Repeat", epoch[0].sampler)
-    return bool(np.mean(interleaved[1:] == interleaved[:-1]) > 0.4 and (is_named or not are_equal))
+    # With as many repeats as ranks, all get the same indices although the sampler uses the rank.
+    uses_rank = all(
+        each.sampler_holds_rank and (each.reads_part or not each.has_all_indices) for each in epoch
+    )
+    return bool(np.mean(interleaved[1:] == interleaved[:-1]) > 0.4 and (uses_rank or not are_equal))
 
 
 def find_overlap(epoch: tuple[LoaderPass, ...]) -> Finding | None:

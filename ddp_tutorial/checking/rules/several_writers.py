@@ -11,6 +11,7 @@ from ddp_tutorial.checking.verdicts import (
     NotChecked,
     Passed,
     Verdict,
+    called_from,
     capitalize_first,
     display_path,
     format_ranks,
@@ -29,9 +30,12 @@ def check(run: Run) -> Verdict:
         return NotChecked("no checkpoint was saved")
     for path, saves in writers.items():
         if len(saves) > 1:
+            # Rank 0 may also save from a line that is correct, so cite another rank's save.
+            save = saves[max(saves)]
             evidence = (
                 f"{capitalize_first(format_ranks(saves))} each wrote {display_path(path)}. On a "
                 "shared file system, concurrent writes can corrupt the file."
+                f"{called_from(save.callers)}"
             )
             nodes = {rank.group_init.node for rank in run.ranks if rank.rank in saves}
             fix = "Save only if dist.get_rank() == 0."
@@ -39,7 +43,7 @@ def check(run: Run) -> Verdict:
                 fix += (
                     " Testing the local rank is not enough, because every node has a local rank 0."
                 )
-            return Finding(FAULT, next(iter(saves.values())).location, evidence, fix)
+            return Finding(FAULT, save.location, evidence, fix)
     if not run.all_ranks_succeeded and run.stop_reason is not StopReason.STEP_LIMIT:
         return NotChecked("the run ended before every rank had got past the save")
     return Passed()

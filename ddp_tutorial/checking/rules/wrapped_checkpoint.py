@@ -8,6 +8,7 @@ from ddp_tutorial.checking.verdicts import (
     NotChecked,
     Passed,
     Verdict,
+    called_from,
     display_path,
 )
 
@@ -21,6 +22,7 @@ def check(run: Run) -> Verdict:
             evidence = (
                 f"The keys in {display_path(save.path)} start with `module.`, because they come "
                 "from the DDP wrapper. An unwrapped model cannot load them."
+                f"{called_from(save.callers)}"
             )
             fix = "Save the unwrapped model: ddp_model.module.state_dict()."
             return Finding(WARNING, save.location, evidence, fix)

@@ -1,23 +1,18 @@
 """The applied gradient is not the mean of the ranks' local gradients."""
 
 import math
-import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from ddp_tutorial.checking.events import Location, Step
+from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict, source_line
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
 
 LESSON = "03"
-# On two ranks, `loss / 2` may have nothing to do with the world size. So a division counts only if
-# its line of source code mentions something like the world size.
-WORLD_SIZE = re.compile(
-    r"world|\bws\b|\bsize\b(?!\()|gpus|n_?gpu|n_?proc|num_proc|replicas|ranks|tasks|device_count",
-    re.IGNORECASE,
-)
-GLOBAL_COUNT = re.compile(r"global|total|count|tokens", re.IGNORECASE)
+STEPS_TO_COMPARE = 4
 DIRECTION_TOLERANCE = 0.02  # Allows for the error of a compressed all-reduce.
 CORRECT, UNCLEAR = "correct", "unclear"
 BUGS = {
@@ -56,6 +51,11 @@ def check(run: Run) -> Verdict:
             continue
         (kind, location), count = outcomes.most_common(1)[0]
         is_consistent = count >= 0.75 * outcomes.total()
+        if kind == "loss divided" and is_consistent:
+            verdict = check_divided_loss(run, steps)
+            if not isinstance(verdict, Passed):
+                return verdict
+            kind = CORRECT
         if kind in BUGS and is_consistent:
             evidence, fix = BUGS[kind]
             return Finding(
@@ -67,6 +67,57 @@ def check(run: Run) -> Verdict:
     if not all(is_correct):
         return NotChecked("the gradients are weighted or modified in a way that may be intended")
     return Passed()
+
+
+def check_divided_loss(run: Run, steps: list[tuple[Step, ...]]) -> Verdict:
+    """Tell a division by the world size from a constant of the same value, with another run."""
+    size, plan = run.world_size, run.plan
+    suspicion = f"the loss is scaled by 1/{size}"
+    if run.noted("collective in backward"):
+        return NotChecked(f"{suspicion}, which a collective in the backward pass may make up for")
+    plan = replace(
+        plan,
+        purpose="to see whether the loss's scale follows the world size",
+        nodes=1,
+        nproc_per_node=4 if size == 2 else 2,
+        stop_after_steps=STEPS_TO_COMPARE * len(run.steps_by_optimizer),
+    )
+    with record_run(plan) as other_run:
+        other_size = other_run.world_size
+        other_steps = [
+            step
+            for step in other_run.steps[: plan.stop_after_steps]
+            if step[0].optimizer == steps[0][0].optimizer and all(each.losses for each in step)
+        ]
+    if not other_steps or other_size == size:
+        return NotChecked(f"{suspicion}, and the script did not train at another world size")
+
+    steps = [step for step in steps if all(each.losses for each in step)]
+    scales = np.median([loss_scales(step) for step in steps], axis=0)
+    other_scales = np.median([loss_scales(step) for step in other_steps], axis=0)
+    if not any(
+        is_near(scale * size, 1) and is_near(other_scale * other_size, 1)
+        for scale, other_scale in zip(scales, other_scales)
+    ):
+        return Passed()
+    # Of the lines that scale the loss, cite the one whose factor changed with the world size.
+    loss, other_loss = steps[0][0].losses[-1], other_steps[0][0].losses[-1]
+    changed = [
+        location
+        for location, factor, other in zip(loss.scaled_at, loss.factors, other_loss.factors)
+        if not is_near(factor, other)
+    ]
+    evidence, fix = BUGS["loss divided"]
+    evidence += f" In a second run on {other_size} ranks, it was divided across {other_size}."
+    location = (*changed, *loss.scaled_at, loss.location)[0]
+    return Finding(FAULT, location, evidence.format(size=size), fix)
+
+
+def loss_scales(step: tuple[Step, ...]) -> tuple[float, float]:
+    """Return the scale of the last micro-batch's loss, and the sum over the micro-batches."""
+    last = np.mean([rank_step.losses[-1].scale for rank_step in step])
+    total = np.mean([sum(loss.scale for loss in rank_step.losses) for rank_step in step])
+    return float(last), float(total)
 
 
 def is_near(value: float, target: float) -> bool:
@@ -107,10 +158,7 @@ def classify_step(step: tuple[Step, ...], nodes: int) -> tuple[str, Location] | 
 
     # With gradient accumulation, each micro-batch's loss is a fraction of the step's loss.
     loss = first.losses[-1]
-    micro_batch_scale = float(np.mean([rank_step.losses[-1].scale for rank_step in step]))
-    total_scale = float(
-        np.mean([sum(each.scale for each in rank_step.losses) for rank_step in step])
-    )
+    micro_batch_scale, total_scale = loss_scales(step)
     is_unscaled = is_near(micro_batch_scale, 1) or is_near(total_scale, 1)
     if is_near(ratio, world_size) and is_unscaled:
         # Summing summed losses gives the sum over the global batch, which may be intended.
@@ -127,11 +175,7 @@ def classify_step(step: tuple[Step, ...], nodes: int) -> tuple[str, Location] | 
         is_near(micro_batch_scale * world_size, 1) and not is_near(total_scale, 1)
     )
     if is_near(ratio, 1) and is_divided and loss.reduction != "sum":
-        for location in loss.scaled_at:
-            line = source_line(location).partition("#")[0]
-            is_by_count = loss.reduction == "divided sum" and GLOBAL_COUNT.search(line)
-            if WORLD_SIZE.search(line) or is_by_count:
-                return "loss divided", location
+        return "loss divided", loss.location
     is_suspect = ratio > 1.5 or is_near(ratio, 1 / world_size)
     is_compensated = is_near(ratio * total_scale, 1) or is_near(ratio * micro_batch_scale, 1)
     return UNCLEAR if is_suspect and not is_compensated else CORRECT, first.location
