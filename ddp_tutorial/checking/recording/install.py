@@ -74,7 +74,6 @@ class Instrumentation:
         rewrite_user_files(loops)
         shorten_library_loops(loops)
         SchedulerHooks(recorder)
-        rewrite_user_files(recorder.is_user_file, loops.wrap_iterable, loops.remainder)
 
         file_operations = FileOperations(Overlay(scratch))
         file_operations.install()
