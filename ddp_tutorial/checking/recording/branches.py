@@ -65,9 +65,9 @@ def find_branches(source: SourceFile) -> dict[ast.AST, Branch]:
             return False
         return isinstance(source.parents[node], ast.AugAssign) or bool(source.loop_around(node))
 
-    loop_state = {variable(node) for node in ast.walk(source.tree) if is_updated(node)} - {None}
+    loop_state = {variable(node) for node in source.nodes if is_updated(node)} - {None}
     branches: dict[ast.AST, Branch] = {}
-    for node in ast.walk(source.tree):
+    for node in source.nodes:
         if not isinstance(node, ast.If):
             continue
         arms, loop = source.arms(node), source.loop_around(node)

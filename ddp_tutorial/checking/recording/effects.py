@@ -7,6 +7,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ddp_tutorial.checking.events import Effect
@@ -34,6 +35,11 @@ class Call(NamedTuple):
     name: str  # Such as "torch.distributed.barrier", or ".step" for a method of some object.
     is_own_method: bool = False  # It is called on the first argument of the enclosing method.
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """A method of some other object may be a library's, even if the user defines the name."""
+        return self.name.startswith(".") and not self.is_own_method
+
 
 def descendants(node: ast.AST, skip_inside: tuple[type, ...]) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
@@ -47,11 +53,15 @@ class SourceFile:
 
     def __init__(self, tree: ast.AST, filename: str) -> None:
         self.tree, self.filename = tree, filename
-        self.parents = {
-            child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)
-        }
+        self.nodes: list[ast.AST] = [tree]
+        self.parents: dict[ast.AST, ast.AST] = {}
+        for node in self.nodes:  # The list grows until it holds the whole tree.
+            for child in ast.iter_child_nodes(node):
+                self.parents[child] = node
+                self.nodes.append(child)
+        self.calls_by_statement: dict[ast.AST, frozenset[Call]] = {}
         self.imports: dict[str, str] = {}
-        for node in ast.walk(tree):
+        for node in self.nodes:
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     package = alias.name.partition(".")[0]
@@ -60,7 +70,7 @@ class SourceFile:
                 for alias in node.names:
                     self.imports[alias.asname or alias.name] = f"{node.module or ''}.{alias.name}"
         self.calls = {
-            node: self.describe(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)
+            node: self.describe(node.func) for node in self.nodes if isinstance(node, ast.Call)
         }
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
@@ -96,16 +106,23 @@ class SourceFile:
         )
         return Call(self.full_name(function), is_own_method)
 
-    def calls_in(self, nodes: Iterable[ast.AST]) -> frozenset[Call]:
-        found = set()
-        for part in (part for node in nodes for part in ast.walk(node)):
-            if isinstance(part, ast.Call):
+    def calls_in(self, statements: Iterable[ast.AST]) -> frozenset[Call]:
+        return frozenset().union(*map(self.calls_in_statement, statements))
+
+    def calls_in_statement(self, statement: ast.AST) -> frozenset[Call]:
+        if statement in self.calls_by_statement:
+            return self.calls_by_statement[statement]
+        found: set[Call] = set()
+        for part in descendants(statement, (ast.stmt,)):
+            if isinstance(part, ast.stmt):
+                found |= self.calls_in_statement(part)
+            elif isinstance(part, ast.Call):
                 found.add(self.calls[part])
             elif isinstance(part, ast.keyword) and part.arg == "sync_dist":  # Lightning's logging.
                 found.add(Call(".all_reduce"))
             elif isinstance(part, ast.Attribute) and part.attr == "require_backward_grad_sync":
                 found.add(Call(".no_sync"))
-        return frozenset(found)
+        return self.calls_by_statement.setdefault(statement, frozenset(found))
 
     def arms(self, branch: ast.If) -> tuple[list[ast.stmt], list[ast.stmt]]:
         """Return the code that runs only if the test is true, and only if it is false."""
@@ -120,32 +137,52 @@ class CallGraph:
     """The calls in each function of the user's files that have been loaded so far."""
 
     def __init__(self) -> None:
-        self.functions: dict[str, set[Call]] = defaultdict(set)
+        self.bodies: dict[str, set[Call]] = defaultdict(set)  # A method's name begins with a dot.
+        self.modules: set[str] = set()
         self.known: dict[frozenset[Call], Effect] = {}
 
     def add(self, source: SourceFile) -> None:
         self.known.clear()
-        for node in ast.walk(source.tree):
+        path = Path(source.filename)
+        self.modules |= {path.stem, path.parent.name}
+        for node in source.nodes:
             if isinstance(node, ast.FunctionDef):
-                self.functions[node.name] |= source.calls_in([node])
+                prefix = "." if isinstance(source.parents[node], ast.ClassDef) else ""
+                self.bodies[prefix + node.name] |= source.calls_in([node])
+
+    def body_of(self, call: Call) -> set[Call] | None:
+        """Return the calls in the user's function of that name, if there is one."""
+        module, _, name = call.name.rpartition(".")
+        is_users = module.rpartition(".")[2] in self.modules and not module.startswith("torch.")
+        return self.bodies.get(name if module and is_users else call.name)
+
+    def reachable(self, calls: Iterable[Call], may_guess: bool) -> set[Call]:
+        pending, seen = list(calls), set(calls)
+        while pending:
+            call = pending.pop()
+            body = self.body_of(call) or set()
+            # `model.train()` in an evaluation is not a call of the user's training loop.
+            if body and call.is_ambiguous and (not may_guess or self.trains(body)):
+                continue
+            pending += body - seen
+            seen |= body
+        return seen
+
+    def trains(self, calls: set[Call]) -> bool:
+        return Call(".backward") in self.reachable(calls, may_guess=False)
 
     def effects_of(self, calls: frozenset[Call]) -> Effect:
         if calls not in self.known:
-            self.known[calls] = self.follow(calls)
+            self.known[calls] = Effect(0)
+            for call in self.reachable(calls, may_guess=True):
+                if call.is_ambiguous or self.body_of(call) is None:
+                    self.known[calls] |= library_effects(call.name)
         return self.known[calls]
 
-    def follow(self, calls: frozenset[Call]) -> Effect:
-        effects, pending, seen = Effect(0), list(calls), set(calls)
-        while pending:
-            call = pending.pop()
-            name = call.name.rpartition(".")[2]
-            is_users = name in self.functions and not call.name.startswith("torch.")
-            if is_users:
-                pending += self.functions[name] - seen
-                seen |= self.functions[name]
-            # A method of some other object may be a library's, even if the user defines the name.
-            if not is_users or (call.name.startswith(".") and not call.is_own_method):
-                for effect, pattern in LIBRARY_CALLS.items():
-                    if pattern.search(call.name):
-                        effects |= effect
-        return effects
+
+def library_effects(name: str) -> Effect:
+    effects = Effect(0)
+    for effect, pattern in LIBRARY_CALLS.items():
+        if pattern.search(name):
+            effects |= effect
+    return effects

@@ -29,6 +29,12 @@ class Period:
     is_nested: bool  # It is tested only when another periodic condition holds.
     previous: tuple[int, int] | None = None  # The count and the steps when it was last tested.
 
+    def is_worth_forcing(self, call_graph: CallGraph) -> bool:
+        """Whether it saves, evaluates or communicates, and leaves the training as it is."""
+        effects = call_graph.effects_of(self.calls)
+        changes_training = effects & Effect.TRAINING or self.calls & STARTS_A_STEP_OR_AN_EPOCH
+        return bool(effects & WORTH_REACHING) and not changes_training
+
 
 def is_tested_remainder(node: ast.AST, parent: ast.AST | None) -> bool:
     """Whether this is an `a % b` that is compared with zero or used as a condition."""
@@ -54,7 +60,7 @@ def controlled_by(node: ast.AST, source: SourceFile, seen: set[str]) -> Iterator
     elif isinstance(statement, ast.Return) and isinstance(scope, ast.FunctionDef):
         names = {f"{scope.name}()"} - seen
     seen |= names
-    for use in ast.walk(source.tree) if names else ():
+    for use in source.nodes if names else ():
         if isinstance(use, ast.Call):
             is_use = f"{source.calls[use].name.rpartition('.')[2]}()" in names
         elif isinstance(use, ast.Name) and isinstance(use.ctx, ast.Load):
@@ -69,7 +75,7 @@ def controlled_by(node: ast.AST, source: SourceFile, seen: set[str]) -> Iterator
 def find_periods(source: SourceFile) -> dict[ast.AST, Period]:
     remainders = [
         node
-        for node in ast.walk(source.tree)
+        for node in source.nodes
         if isinstance(node, ast.BinOp) and is_tested_remainder(node, source.parents.get(node))
     ]
     calls: dict[str, frozenset[Call]] = defaultdict(frozenset)
@@ -105,9 +111,7 @@ class PeriodicBranches:
         counts_steps = previous and previous[0] == FORCED_COUNT - 1 and previous[1] < steps
         if not (counts_steps or (period.is_nested and self.forced_at_step == steps)):
             return False
-        effects = self.call_graph.effects_of(period.calls)
-        changes_training = effects & Effect.TRAINING or period.calls & STARTS_A_STEP_OR_AN_EPOCH
-        if changes_training or not effects & WORTH_REACHING:
+        if not period.is_worth_forcing(self.call_graph):
             return False
         self.forced_at_step = steps
         recorder.note("forced a branch")
