@@ -261,7 +261,7 @@ def test_unequal_loaders_hang_unless_a_limit_can_end_the_epoch_first(limit, hang
     Path("train.py").write_text(edited("classic", edits))
     report = check_script("train.py", nodes=1)
     assert [finding["rule"] for finding in report["findings"]] == ["uneven-steps"] * hangs
-    assert "uneven-steps" not in report["passed"]
+    assert hangs or "may stop them together" in unchecked(report)["uneven-steps"]
 
 
 @pytest.mark.slow
@@ -275,6 +275,7 @@ def test_an_epoch_of_one_batch_must_not_always_drop_the_same_samples(samples, ru
     Path("train.py").write_text(edited("classic", edits))
     report = check_script("train.py", nodes=1)
     assert [finding["rule"] for finding in report["findings"]] == rules, str(report)
+    assert rules or unchecked(report)["same-order"] == "an epoch is a single batch"
 
 
 LIGHTNING = """

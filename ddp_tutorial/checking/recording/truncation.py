@@ -57,14 +57,20 @@ class Truncator:
         return budget.is_spent(work.steps, cost, factor * self.factor)
 
     def wait_if_past_step_limit(self) -> None:
-        """Wait to be killed if a loop that cannot be truncated, as in a library, goes on and on."""
-        recorder = self.recorder
-        if recorder.plan.truncation is Truncation.NONE or recorder.counts.steps < RUN.least:
-            return
-        factor = STEP_LIMIT_FACTOR if recorder.iterations else STEP_LIMIT_FACTOR_IN_A_LIBRARY
-        if self.has_spent(RUN, recorder.counts, factor):
-            recorder.note("step limit")
+        """Wait here to be killed, so that the number of steps does not depend on when that is."""
+        if self.is_past_step_limit():
+            self.recorder.note("step limit")
             threading.Event().wait()
+
+    def is_past_step_limit(self) -> bool:
+        """An experiment sets its own limit. Otherwise, only a loop in a library gets this far."""
+        plan, counts = self.recorder.plan, self.recorder.counts
+        if plan.stop_after_steps and counts.steps >= plan.stop_after_steps:
+            return True
+        if plan.truncation is Truncation.NONE or counts.steps < RUN.least:
+            return False
+        factor = STEP_LIMIT_FACTOR if self.recorder.iterations else STEP_LIMIT_FACTOR_IN_A_LIBRARY
+        return self.has_spent(RUN, counts, factor)
 
     def loop_key(self, location: Location) -> tuple[Location, int, int]:
         """Return a key that all ranks share, even if one has run this loop alone before."""
