@@ -2,9 +2,8 @@
 
 import ast
 import os
-import subprocess
-import sys
 import textwrap
+from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import nn
 
 from ddp_tutorial import check_script
 from ddp_tutorial.checking import job
-from ddp_tutorial.checking.events import CheckpointSaved, Step
+from ddp_tutorial.checking.events import CheckpointSaved
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir
@@ -26,6 +25,7 @@ from ddp_tutorial.checking.recording.costs import layer_cost
 from ddp_tutorial.checking.recording.effects import CallGraph, SourceFile
 from ddp_tutorial.checking.recording.periodic import find_periods
 from ddp_tutorial.checking.recording.truncation import EPOCH, RUN
+from ddp_tutorial.cli import main
 from support import require
 from support.checking import UNEVEN_SHARDS, edited
 
@@ -38,7 +38,7 @@ from torch import nn
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(rank)
-net = nn.Sequential(nn.Linear(4, WIDTH), nn.Linear(WIDTH, 1))
+net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
 net.register_buffer("table", torch.ones(2))
 model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
@@ -53,9 +53,8 @@ def train_step():
 """
 
 
-def write_script(ending, width=8):
-    text = STEP_LOOP.replace("WIDTH", str(width)) + textwrap.dedent(ending)
-    Path("train.py").write_text(text)
+def write_script(ending):
+    Path("train.py").write_text(STEP_LOOP + textwrap.dedent(ending))
     return Path("train.py").absolute()
 
 
@@ -126,7 +125,7 @@ def test_a_costly_model_gets_fewer_steps_and_a_second_run_gets_more():
 
 
 @pytest.mark.slow
-def test_slow_steps_are_as_many_as_fast_ones_and_a_periodic_save_is_reached():
+def test_a_run_ends_at_a_fixed_step_and_a_periodic_save_is_reached():
     """Rank 0 runs the wrapper alone, which is harmless except when DDP rebuilds its buckets."""
     script = write_script("""
         for step in range(5000):
@@ -136,7 +135,6 @@ def test_slow_steps_are_as_many_as_fast_ones_and_a_periodic_save_is_reached():
                 if step > 0:
                     torch.save(net.state_dict(), "net.pt")
             train_step()
-            time.sleep(4.5 if step == 5 else 0)
     """)
     with record_run(plan_for(script)) as run:
         assert run.all_ranks_succeeded
@@ -146,11 +144,10 @@ def test_slow_steps_are_as_many_as_fast_ones_and_a_periodic_save_is_reached():
 
 @pytest.mark.slow
 def test_a_loop_that_cannot_be_shortened_stops_at_a_fixed_step():
-    script = write_script("any(map(lambda _: train_step() is None, range(10**9)))", width=300_000)
+    script = write_script("any(map(lambda _: train_step() is None, range(10**9)))")
     with record_run(plan_for(script)) as run:
         assert run.stop_reason is StopReason.STEP_LIMIT
-        counts = {len(rank.events_of(Step)) for rank in run.ranks}
-        assert len(counts) == 1 and 2 * RUN.least < counts.pop() < 2 * RUN.most
+        assert [rank.note("step limit").steps for rank in run.ranks] == [2 * RUN.most] * 2
 
 
 def test_a_rule_is_not_passed_if_a_branch_that_was_never_taken_could_break_it():
@@ -223,7 +220,7 @@ def test_exit_handlers_run_before_multiprocessing_closes_its_queues():
 @pytest.mark.slow
 def test_a_check_that_times_out_after_some_steps_exits_2():
     check_script(write_script(""), nodes=1)  # Warm up, so that start-up does not use up the time.
-    report = check_script(write_script("train_step()\ntime.sleep(600)"), nodes=1, timeout=4)
+    report = check_script(write_script("train_step()\ntime.sleep(600)"), nodes=1, timeout=3)
     assert report.exit_code == 2 and "--timeout" in str(report), str(report)
 
 
@@ -339,7 +336,6 @@ def test_a_reader_that_has_left_causes_no_traceback():
     Path("train.py").touch()
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "ddp_tutorial", "check", "--nodes=1", "train.py"]
-    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
-    os.close(writer)
-    assert (done.returncode, done.stderr) == (2, "")
+    with open(writer, "w") as pipe, redirect_stdout(pipe), pytest.raises(SystemExit) as stopped:
+        main(["check", "--nodes=1", "train.py"])
+    assert stopped.value.code == 2

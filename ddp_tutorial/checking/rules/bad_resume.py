@@ -66,7 +66,13 @@ def check(run: Run) -> Verdict:
     optimizers = [step.optimizer for step in run.ranks[0].events_of(Step)]
     steps = max(map(optimizers.index, optimizers)) + BATCHES_TO_COMPARE
     args = run.plan.args + (run.plan.resume_args or ())
-    plan = replace(run.plan, args=args, files_from=kept.root, stop_after_steps=steps)
+    plan = replace(
+        run.plan,
+        args=args,
+        files_from=kept.root,
+        stop_after_steps=steps,
+        purpose="to test resuming",
+    )
     with record_run(plan) as resumed:
         if resumed.world_size != run.world_size or not all(
             rank.events_of(TrainingState) and rank.events_of(Step) for rank in resumed.ranks

@@ -49,7 +49,11 @@ def check(run: Run) -> Verdict:
         return NotChecked("there was no time or memory left for a run in one process")
     try:
         ranks = first_steps(run)
-        plan = replace(run.plan, first_step_only=True)
+        plan = replace(
+            run.plan,
+            first_step_only=True,
+            purpose="to compare its first gradient with one process's",
+        )
         if not any(rank.first.needs_control for rank in ranks):
             return compare(plan, ranks)
         with record_run(plan) as controlled_run:
