@@ -142,6 +142,15 @@ def test_a_faulty_resume_is_found(base, edits, words):
 CORRECT = {
     "rank_0_loads_before_wrapping": ("resumable", BEFORE_WRAPPING, "passed"),
     "random_batches": ("by_steps", {}, "passed"),
+    "forced_save_holds_only_the_epoch": (
+        "by_steps",
+        {
+            "step in (4, 8)": "step % 1000 == 0",
+            "step-{step}": "step-{step // 1000}",
+            '{"step": step}': '{"step": step // 1000 * 1000}',
+        },
+        "may be repeating an unfinished epoch",
+    ),
     "plain_sgd_and_warm_restarts": (
         "resumable",
         {

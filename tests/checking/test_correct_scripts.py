@@ -458,15 +458,19 @@ def test_accelerate():
         (
             "templates/train_resumable.py",
             ["--epochs", "2"],
-            USUAL | {"evaluation-count", "schedule"},
+            USUAL | {"evaluation-count", "schedule", "bad-resume"},
         ),
         (
             "templates/train_streaming.py",
             ["--epochs", "2"],
-            TRAINING | SAVING | {"evaluation-count", "schedule"},
+            TRAINING | SAVING | {"evaluation-count", "schedule", "bad-resume"},
         ),
         ("04_multi_gpu.py", ["2"], TRAINING | {"several-writers"}),
-        ("06_fault_tolerance.py", ["2"], WEIGHTS | {"same-data", "several-writers", "schedule"}),
+        (
+            "06_fault_tolerance.py",
+            ["2"],
+            WEIGHTS | {"same-data", "several-writers", "schedule", "bad-resume"},
+        ),
     ],
     ids=["train_ddp", "train_resumable", "train_streaming", "04", "06"],
 )
@@ -478,7 +482,7 @@ def test_the_pretraining_template():
     Path("text.txt").write_text(" ".join(map(str, range(3000))))
     args = [*templates.TINY_GPT, "--text", "text.txt", "--accumulate", 2, "--steps", 100]
     report = check_script(SCRIPTS / "templates/train_lm.py", args)
-    assert_clean(report, USUAL | {"evaluation-count"})
+    assert_clean(report, USUAL | {"evaluation-count", "bad-resume"})
     assert not Path("runs").exists()
 
 
@@ -493,6 +497,6 @@ def test_the_fine_tuning_template():
     args = ["--model", model, "--data", data, "--batch-size", 2, "--accumulate", 2, "--out", "out"]
     report = check_script(SCRIPTS / "templates/finetune_lm.py", args, nodes=1)
     # Its epochs are in one list, which hides their ends and the length of a shortened run.
-    assert_clean(report, USUAL - {"same-order", "uneven-steps"})
+    assert_clean(report, USUAL - {"same-order", "uneven-steps"} | {"bad-resume"})
     assert sorted(Path("out").rglob("*")) == [Path("out/model"), Path("out/model/config.json")]
     assert Path("out/model/config.json").read_text() == "earlier"

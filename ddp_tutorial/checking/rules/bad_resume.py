@@ -22,7 +22,12 @@ from ddp_tutorial.checking.events import (
 )
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.job import StopReason
-from ddp_tutorial.checking.resumed_data import BATCHES_TO_COMPARE, Position, locate_in_data
+from ddp_tutorial.checking.resumed_data import (
+    BATCHES_TO_COMPARE,
+    Position,
+    ResumedData,
+    locate_in_data,
+)
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
     FAULT,
@@ -217,12 +222,15 @@ class Comparison:
                 paired += [Trained(rank, *each, by_all) for each in zip(initial, own, resumed)]
         return paired
 
+    @cached_property
+    def data(self) -> ResumedData:
+        return locate_in_data(self.first, self.resumed, self.save)
+
     def verdict(self, advice: str) -> Verdict:
         if not self.trained or len(self.first.ranks[0].events_of(Step)) <= self.steps:
             return NotChecked("run again after a save, it trained other parameters")
         if not all(np.isfinite(each.saved.weights).all() for each in self.trained):
             return NotChecked("the saved weights are not finite")
-        self.data = locate_in_data(self.first, self.resumed, self.save)
         has_weights = any(self.restored(each, "weights").any() for each in self.trained)
         if not self.means_to_resume(has_weights):
             how = "loaded only weights, as for fine-tuning" if has_weights else "did not resume"
@@ -399,6 +407,10 @@ class Comparison:
             first, second, *_ = learning_rates(self.first.ranks[0], trained.saved.names)
             if self.data.starts_over or same_rates(first, second):
                 return True
+        # A save that the checker forced may be meant for an epoch's end, and hold only the epoch.
+        forced = self.first.ranks[0].note("forced a branch")
+        if forced and forced.steps == self.steps and not self.saves_step_count:
+            return True
         step = self.first.ranks[0].events_of(Step)[0]
         has_epochs = len(self.save.loop_runs) > 1 or any(
             forward.loader_pass is not None for forward in step.forwards
@@ -410,8 +422,10 @@ class Comparison:
     def may_derive_epoch(self) -> bool:
         """After shortened epochs, `step // len(loader)` is an earlier epoch through no bug."""
         truncated = self.first.ranks[0].note("truncated")
-        if not truncated or truncated.steps > self.steps:
-            return False
+        return bool(truncated and truncated.steps <= self.steps and self.saves_step_count)
+
+    @cached_property
+    def saves_step_count(self) -> bool:
         counts = (self.steps, self.save.backwards)
         saved = {each for save in self.saves if save.steps == self.steps for each in save.integers}
         # The script may count samples or tokens, which are a multiple of the steps.
