@@ -23,6 +23,7 @@ STEPS = WEIGHTS | {"wrong-gradient"}
 DATA = {"same-data", "same-order"}
 TRAINING = STEPS | DATA
 SAVING = {"several-writers", "wrapped-checkpoint"}
+ONE_PROCESS = {"differs-from-one-process"}
 NO_HANG = {"mismatched-collectives", "uneven-steps"}
 USUAL = TRAINING | SAVING | NO_HANG | {"wrong-gpu", "extra-sync"}
 
@@ -240,7 +241,7 @@ LBFGS = {
 @cases(
     quick=["accumulation_clipping_and_scaler"],
     accumulation_clipping_and_scaler=("classic", ACCUMULATION, TRAINING | {"extra-sync"}),
-    token_weighted_loss=("trainer", TOKEN_WEIGHTED, TRAINING),
+    token_weighted_loss=("trainer", TOKEN_WEIGHTED, TRAINING | ONE_PROCESS),
     summed_over_the_global_batch=("manual", SUMMED_OVER_THE_GLOBAL_BATCH, WEIGHTS),
     loss_divided_then_summed=("manual", LOSS_DIVIDED_THEN_SUMMED, WEIGHTS),
     constant_weight=("classic", CONSTANT_WEIGHT, TRAINING),
@@ -447,7 +448,7 @@ def test_sharding(base, edits, rules):
 @pytest.mark.slow
 def test_accelerate():
     require(find_spec("accelerate"), "accelerate")
-    assert_correct("accelerated", {}, TRAINING | {"several-writers"})
+    assert_correct("accelerated", {}, TRAINING | ONE_PROCESS | {"several-writers"})
 
 
 @pytest.mark.slow
@@ -475,14 +476,14 @@ def test_accelerate():
     ids=["train_ddp", "train_resumable", "train_streaming", "04", "06"],
 )
 def test_the_courses_own_scripts(script, args, rules):
-    assert_clean(check_script(SCRIPTS / script, args), rules)
+    assert_clean(check_script(SCRIPTS / script, args), rules | ONE_PROCESS)
 
 
 def test_the_pretraining_template():
     Path("text.txt").write_text(" ".join(map(str, range(3000))))
     args = [*templates.TINY_GPT, "--text", "text.txt", "--accumulate", 2, "--steps", 100]
     report = check_script(SCRIPTS / "templates/train_lm.py", args)
-    assert_clean(report, USUAL | {"evaluation-count", "bad-resume"})
+    assert_clean(report, USUAL | ONE_PROCESS | {"evaluation-count", "bad-resume"})
     assert not Path("runs").exists()
 
 

@@ -143,6 +143,11 @@ ROOT_MEAN_SQUARE = "(sum(model(left, right)) - left[:, :4] ** 3).square().mean()
             {"torch.manual_seed(0)": "torch.manual_seed(0)\nACCUMULATE = 4 // size"},
             "accumulates 4 micro-batches",
         ),
+        "zero_gradient": (
+            "padded",
+            {"loss / ACCUMULATE": "loss * (number > 1)"},
+            "the first gradient is zero",
+        ),
         "fixed_world_size": (
             "padded",
             {'"gloo"': '"gloo", world_size=2'},

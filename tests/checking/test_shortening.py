@@ -327,7 +327,7 @@ def test_a_librarys_trainer_finishes_and_saves(library, text):
     report = check_script("train.py", nodes=1)
     assert report.exit_code == 0 and not report["findings"], str(report)
     expected = {"mismatched-collectives", "uneven-steps", "several-writers", "same-order"}
-    assert expected <= set(report["passed"]), str(report)
+    assert expected | {"differs-from-one-process"} <= set(report["passed"]), str(report)
     assert f"Passed (for {RUN.most} of 100,000 steps, in 10 of 1,000 epochs)" in str(report)
 
 

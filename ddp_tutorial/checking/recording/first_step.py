@@ -208,7 +208,7 @@ class FirstStepHooks:
         elif dist.is_initialized() and dist.get_rank() == 0:
             self.stored_bytes["weights"] += weight.nbytes
             if self.stored_bytes["weights"] <= MAX_BYTES_OF_WEIGHTS:
-                with suppress(OSError):
+                with suppress(Exception):  # The disk may be full, or the tensor of an odd type.
                     return store(self.folder, weight)
         return None
 

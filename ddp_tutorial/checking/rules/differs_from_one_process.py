@@ -158,8 +158,9 @@ def compare(plan: Plan, ranks: list[Process]) -> Verdict:
     return Finding(
         WARNING,
         loss.scaled_at[0] if loss.scaled_at else loss.location,
-        f"On the same samples, {difference}. The loss is a mean, so this acts like a learning rate "
-        "that depends on the world size, and it changes the effect of gradient clipping.",
+        f"On the same samples, {difference}. The loss is a mean, so its gradient should not "
+        "depend on the world size. This changes the size of SGD's steps, and the effect of "
+        "gradient clipping.",
         "Unless you intend this, call backward() on the local mean loss, and leave the averaging "
         "over ranks to DDP.",
     )

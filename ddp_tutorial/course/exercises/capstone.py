@@ -19,7 +19,7 @@ from ddp_tutorial.checking.checker import build_report
 from ddp_tutorial.checking.events import ScriptEnded, Step, StoredBatch
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.one_process import record_one_process
-from ddp_tutorial.checking.plan import Plan, Replay, Truncation
+from ddp_tutorial.checking.plan import History, Plan, Replay, Truncation
 from ddp_tutorial.checking.recording.stored_values import store
 from ddp_tutorial.checking.recording.tensor_summaries import hash_samples
 from ddp_tutorial.checking.rules.same_data import sample_hashes_of
@@ -133,7 +133,7 @@ def train_original(
     for step, batch in enumerate(batches):
         path = store(run.scratch.first_step, dataset[batch])
         stored[divmod(step, steps_per_epoch)] = [StoredBatch(path, is_collated=True)]
-    plan = replace(run.plan, script=ORIGINAL)
+    plan = replace(run.plan, script=ORIGINAL, history=History())  # It has its own timeout.
     with record_one_process(plan, Replay(weights={}, batches=stored)) as single:
         checkpoint = single.overlay_path(Path(plan.args[0]))
         require(checkpoint.exists(), f"{ORIGINAL.name} did not finish in one process. Try again.")
