@@ -239,11 +239,13 @@ def test_files_in_shared_memory_are_unchanged_and_workers_can_still_use_it():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         out = make_run_folder(f"{name}/out")
         segment = Path(f"{name}-segment")
+        Path("clean.sh").write_text(f"rm {out}/log.txt")
         before = contents_of(name)
         code = f"""
             from multiprocessing.shared_memory import SharedMemory
             out = Path("{out}")
             subprocess.run(["tar", "cf", out / "model.pt", "train.py"])
+            subprocess.run(["sh", "clean.sh"])
             os.system(f"echo gone > {{out}}/log.txt")
             torch._C.PyTorchFileWriter(str(out / "older/model.pt")).write_end_of_file()
             shutil.rmtree(out)

@@ -40,6 +40,7 @@ HARMLESS_REDIRECTION = re.compile(r"\d?>\s*/dev/(null|stdout|stderr)\b|\d?>&\d\b
 VARIABLE_ASSIGNMENT = re.compile(r"(?!PYTHON|PATH=)\w+=")
 # These options stop Python from loading the sitecustomize module that installs the overlay.
 ISOLATING_OPTION = re.compile(r"-[A-Za-z]*[EIS][A-Za-z]*")
+MAX_SCRIPT_BYTES = 2**16
 NO_OP = ["/bin/sh", "-c", "true"]
 
 Environment = Mapping[Any, Any]
@@ -101,7 +102,17 @@ def is_instrumented_python(words: list[str], environment: Environment) -> bool:
 def may_reach_shared_memory(words: list[str], folder: str) -> bool:
     """Landlock has to leave /dev/shm writable, because torch keeps its shared memory there."""
     paths = [os.path.join(folder, part) for part in re.split(r"[\s='\"]+", " ".join(words))]
-    return any(SHARED_MEMORY in os.path.realpath(path) for path in (folder, *paths))
+    return any(map(mentions_shared_memory, (folder, *paths)))
+
+
+def mentions_shared_memory(path: str) -> bool:
+    """Look at the path and, because it may be a shell script, at the start of the file."""
+    if SHARED_MEMORY in os.path.realpath(path):
+        return True
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return SHARED_MEMORY.encode() in file.read(MAX_SCRIPT_BYTES)
 
 
 class ProgramGuard:
