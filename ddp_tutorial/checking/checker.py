@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -139,12 +140,21 @@ def find_module(name: str) -> tuple[Path, Path | None]:
     )
 
 
+def describe_layout(run: Run) -> str:
+    nodes, ranks_per_node = run.plan.simulated_nodes, run.plan.gpus_per_node
+    # A script that spawns its own ranks decides how many there are.
+    if run.plan.launcher == "python" and run.ranks:
+        placements = {(log.group_init.node, log.rank) for log in run.logs.initialized()}
+        counts = Counter(node for node, _ in placements)
+        nodes, ranks_per_node = len(counts), max(counts.values())
+        if nodes * ranks_per_node != len(placements):
+            return f"{len(placements)} ranks on {nodes} nodes"
+    return f"{pluralize(nodes, 'node')} of {pluralize(ranks_per_node, 'rank')}"
+
+
 def build_report(run: Run) -> Report:
     plan = run.plan
-    layout = f"{pluralize(plan.nodes, 'node')} of {pluralize(plan.nproc_per_node, 'rank')}"
-    if plan.launcher == "python":
-        layout = f"1 node of {pluralize(run.world_size or plan.world_size, 'rank')}"
-    subject = f"{plan.module or display_path(str(plan.script))}, as {layout}"
+    subject = f"{plan.module or display_path(str(plan.script))}, as {describe_layout(run)}"
 
     if failure := failures.startup_failure(run):
         unchecked: dict[str, Verdict] = dict.fromkeys(RULE_NAMES, NotChecked(failure.summary))

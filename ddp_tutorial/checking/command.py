@@ -24,8 +24,8 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nodes", "--nnodes", metavar="N", type=int, default=2, help="default: 2")
     add("--nproc-per-node", "--nproc_per_node", metavar="N", type=int, default=2, help="default: 2")
     launcher_help = (
-        "use python if the script spawns its own processes, or slurm if srun starts them "
-        "(default: torchrun)"
+        "use python if the script spawns its own processes (it is started on each node if one of "
+        "its arguments contains ${node_rank}), or slurm if srun starts them (default: torchrun)"
     )
     add("--launcher", choices=LAUNCHERS, default="torchrun", help=launcher_help)
     resume_help = (

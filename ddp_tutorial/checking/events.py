@@ -46,6 +46,14 @@ class ScriptEnded:
 
 
 @dataclass
+class Incompatible:
+    """The checker needs something that the installed version of a package lacks."""
+
+    package: str  # With its version.
+    problem: str
+
+
+@dataclass
 class Stalled:
     """The process has been at the same instruction for a while."""
 

@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_tutorial.checking.events import ScriptEnded, Stalled, Step
+from ddp_tutorial.checking.cuda import SAME_ON_A_GPU
+from ddp_tutorial.checking.events import Incompatible, ScriptEnded, Stalled, Step
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import format_location, pluralize
@@ -15,7 +16,7 @@ from ddp_tutorial.checking.verdicts import format_location, pluralize
 PEER_ERROR = re.compile(r"gloo|Connection (closed|reset)|ProcessRaised|ProcessExited|CalledProcess")
 GPU_ERROR = re.compile(
     r"cuda|nccl|cudnn|gpu|nvidia|nvml|triton|flash.?att|apex|deepspeed|accelerator|device|\bCPU\b"
-    r"|'(Half|BFloat16)'|gloo",
+    r"|'(Half|BFloat16)'|gloo|kernels",
     re.IGNORECASE,
 )
 LAUNCHER_ADVICE = {
@@ -23,7 +24,10 @@ LAUNCHER_ADVICE = {
         "If the script spawns its own processes, use --launcher python. "
         "If srun starts them, use --launcher slurm."
     ),
-    "python": "If torchrun starts the script, omit --launcher. If srun does, use --launcher slurm.",
+    "python": (
+        "If the script is started once on each node, pass '${node_rank}' as the node's number. "
+        "If torchrun starts the script, omit --launcher. If srun does, use --launcher slurm."
+    ),
     "slurm": "If srun starts torchrun, omit --launcher.",
 }
 
@@ -35,11 +39,27 @@ class Failure:
     is_crash: bool = False
 
 
+def incompatibility(run: Run) -> Failure | None:
+    for log in run.logs.by_pid.values():
+        if event := log.last_event(Incompatible):
+            return Failure(
+                f"the checker does not work with {event.package}",
+                f"It cannot install its hooks: {event.problem}.\nYour script is not the cause. "
+                "Update ddp-tutorial, or use another version of that package.",
+            )
+    return None
+
+
 def startup_failure(run: Run) -> Failure | None:
-    """Return a failure if no process group of two or more ranks was formed."""
+    """Return a failure if the hooks do not fit torch, or no group of two or more ranks formed."""
+    if failure := incompatibility(run):
+        return failure
     initialized, advice = run.logs.initialized(), LAUNCHER_ADVICE[run.plan.launcher]
     processes_per_rank = Counter(log.rank for log in initialized)
-    if run.plan.launcher != "python" and max(processes_per_rank.values(), default=0) > 1:
+    if run.plan.launcher == "python":  # A script may spawn its ranks several times on one node.
+        placements = {(log.rank, log.group_init.node) for log in initialized}
+        processes_per_rank = Counter(rank for rank, _ in placements)
+    if max(processes_per_rank.values(), default=0) > 1:
         rank, count = processes_per_rank.most_common(1)[0]
         location = format_location(initialized[0].group_init.location)
         return Failure(
@@ -157,6 +177,8 @@ def describe_crash(run: Run) -> Failure:
 def likely_cause(run: Run, end: ScriptEnded) -> str:
     if end.in_checker:
         return "This is a bug in the checker, not in your script. Please report it."
+    if SAME_ON_A_GPU in end.error:
+        return "The checker's CUDA stand-in is not the cause."
     if "SyntaxError: " in end.error:
         return "Check the Python file that your launcher would run, saved as UTF-8."
     if re.match(r"KeyError: '(SLURM_|LOCAL_RANK|RANK|WORLD_SIZE)", end.error):

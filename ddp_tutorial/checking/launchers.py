@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ddp_tutorial.checking.plan import SCRATCH_VARIABLE, Plan, ScratchDir
+from ddp_tutorial.checking.plan import NODE_RANK, SCRATCH_VARIABLE, Plan, ScratchDir
 from ddp_tutorial.machine import PASSIVE_OPENMP, usable_cores
 
 NODE_VARIABLE = "DDP_TUTORIAL_CHECK_NODE"
@@ -14,6 +14,8 @@ INHERITED_JOB_VARIABLES = re.compile(
     r"(PET|TORCHELASTIC|MASTER|SLURM|OMPI|PMI)_.*|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)"
     r"|CUDA_VISIBLE_DEVICES"
 )
+# transformers downloads CUDA kernels from the Hugging Face Hub when it sees a GPU.
+HUB_KERNELS_OFF = {"USE_HUB_KERNELS": "NO", "DISABLE_KERNEL_MAPPING": "1"}
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -94,6 +96,7 @@ def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict
             if not INHERITED_JOB_VARIABLES.fullmatch(name)
         },
         **TRACKERS_OFF,
+        **HUB_KERNELS_OFF,
         "MLFLOW_TRACKING_URI": (scratch.temp / "mlruns").as_uri(),
         "GIT_OPTIONAL_LOCKS": 0,  # Otherwise `git status` rewrites the index.
         "HF_HUB_DISABLE_XET": 1,  # Xet downloads in Rust, which would bypass the overlay.
@@ -108,7 +111,7 @@ def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict
         "TMPDIR": scratch.temp,
         "TORCHINDUCTOR_CACHE_DIR": scratch.temp / "inductor",
         SCRATCH_VARIABLE: scratch.root,
-        NODE_VARIABLE: process_index // plan.nproc_per_node,
+        NODE_VARIABLE: plan.node_of(process_index),
     }
     if plan.launcher == "torchrun":
         variables |= torchrun_variables(plan, process_index)
@@ -118,8 +121,7 @@ def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict
 
 
 def arguments_for(plan: Plan, process_index: int) -> list[str]:
+    args = [arg.replace(NODE_RANK, str(plan.node_of(process_index))) for arg in plan.args]
     if plan.launcher != "torchrun":
-        return list(plan.args)
-    return [
-        arg.replace("${local_rank}", str(process_index % plan.nproc_per_node)) for arg in plan.args
-    ]
+        return args
+    return [arg.replace("${local_rank}", str(process_index % plan.nproc_per_node)) for arg in args]

@@ -2,9 +2,34 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
+
+
+class MissingTarget(Exception):
+    """The installed version of a package lacks something that the checker has to patch."""
+
+    def __init__(self, message: str, package: str = "torch") -> None:
+        super().__init__(message)
+        self.package = package
+
+
+def full_name(owner: object) -> str:
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def package_of(owner: object) -> str:
+    return full_name(owner).partition(".")[0]
+
+
+def require(owner: object, name: str) -> None:
+    if not hasattr(owner, name):
+        raise MissingTarget(f"{full_name(owner)}.{name} is missing", package_of(owner))
 
 
 def intercept(owner: object, name: str, *other_owners: object) -> Callable[[Function], None]:
@@ -14,6 +39,7 @@ def intercept(owner: object, name: str, *other_owners: object) -> Callable[[Func
     """
 
     def install(wrapper: Function) -> None:
+        require(owner, name)
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -21,11 +47,14 @@ def intercept(owner: object, name: str, *other_owners: object) -> Callable[[Func
             return wrapper(original, *args, **kwargs)
 
         for target in (owner, *other_owners):
-            setattr(target, name, replacement)
+            set_attributes(target, **{name: replacement})
 
     return install
 
 
 def set_attributes(owner: object, **attributes: object) -> None:
+    """In torch's modules and classes each name must exist, or the patch would have no effect."""
     for name, value in attributes.items():
+        if isinstance(owner, ModuleType | type) and package_of(owner) == "torch":
+            require(owner, name)
         setattr(owner, name, value)

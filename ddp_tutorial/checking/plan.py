@@ -9,6 +9,7 @@ from pathlib import Path
 from ddp_tutorial.checking.events import StoredBatch
 
 LAUNCHERS = ("torchrun", "python", "slurm")
+NODE_RANK = "${node_rank}"  # In an argument, this stands for the number of the node.
 DEFAULT_TIMEOUT = 300  # Seconds.
 # This variable holds the scratch folder's path, so that child processes can find the plan.
 SCRATCH_VARIABLE = "DDP_TUTORIAL_CHECK"
@@ -65,14 +66,23 @@ class Plan:
         return self.nodes * self.nproc_per_node
 
     @property
+    def simulated_nodes(self) -> int:
+        """A script that spawns its own ranks gets one node, unless it is told its node's number."""
+        if self.launcher == "python" and not any(NODE_RANK in arg for arg in self.args):
+            return 1
+        return self.nodes
+
+    @property
     def process_count(self) -> int:
         """The number of processes that the checker itself starts."""
-        return 1 if self.launcher == "python" else self.world_size
+        return self.simulated_nodes if self.launcher == "python" else self.world_size
+
+    def node_of(self, process_index: int) -> int:
+        return process_index if self.launcher == "python" else process_index // self.nproc_per_node
 
     @property
     def gpus_per_node(self) -> int:
-        """A script that spawns its own processes gets one node with all the GPUs."""
-        return self.world_size if self.launcher == "python" else self.nproc_per_node
+        return self.world_size // self.simulated_nodes
 
 
 @dataclass(frozen=True)

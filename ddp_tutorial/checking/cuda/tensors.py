@@ -1,18 +1,26 @@
 """Intercepts every request to put a tensor on a GPU, and leaves the tensor on the CPU."""
 
+import re
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves, tree_map
 
-from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
+from ddp_tutorial.checking.cuda.gpus import NAMED_CPU, SimulatedGpus
+from ddp_tutorial.checking.patching import Function, intercept, require, set_attributes
 
 CPU = torch.device("cpu")
-TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
+TENSOR_TYPES = (
+    *("Float", "Double", "Half", "BFloat16"),
+    *("Long", "Int", "Short", "Char", "Byte", "Bool"),
+)
+AUTOCAST_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+DTYPE_ERROR = re.compile(r"type|Half|BFloat16")
 
 
 class KeepOnCpu(TorchFunctionMode):
@@ -24,6 +32,7 @@ class KeepOnCpu(TorchFunctionMode):
         # Each is called in a torch function's place, with that function as its first argument.
         self.replacements: dict[Function, Function] = {}
         self.observers: dict[Function, Callable[[Any], None]] = {}
+        self.allows_mixed_dtypes = False  # True once the script has used autocast.
 
     def __torch_function__(
         self, func: Function, types: object, args: tuple = (), kwargs: dict | None = None
@@ -33,12 +42,14 @@ class KeepOnCpu(TorchFunctionMode):
             device = args[1] if len(args) > 1 else kwargs.get("device")
             index = self.gpus.index_of("cuda" if device is None else device)
             if index is not None:
-                self.gpus.on_transfer(args[0], index)
+                self.gpus.transfer(args[0], index)
             return args[0]
         if func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.device and len(args) == 1 and type(args[0]) is int:
             return func("cuda", args[0])
+        if func is torch.device and args == ("cpu",) and not kwargs:
+            return NAMED_CPU
         if func is torch._C._nn._parse_to:  # Module.to() goes on to call Tensor.to().
             device_kwargs: Any = {name: self.as_device(value) for name, value in kwargs.items()}
             return func(*map(self.as_device, args), **device_kwargs)
@@ -56,9 +67,18 @@ class KeepOnCpu(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
 
         replacement = self.replacements.get(func)
-        result = replacement(func, *args, **kwargs) if replacement else func(*args, **kwargs)
+        call = partial(replacement, func) if replacement else func
+        try:
+            result = call(*args, **kwargs)
+        except RuntimeError as error:
+            if not (self.allows_mixed_dtypes and DTYPE_ERROR.search(str(error))):
+                raise
+            operands = with_one_dtype(func, args, kwargs)
+            if operands is None:
+                raise
+            result = call(*operands[0], **operands[1])
         if index is not None:
-            self.gpus.on_transfer(result, index)
+            self.gpus.transfer(result, index)
         if func in self.observers:
             self.observers[func](result)
         return result
@@ -70,7 +90,30 @@ class KeepOnCpu(TorchFunctionMode):
         return argument
 
 
+def with_one_dtype(func: Function, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    """Cast the operands to one dtype, as autocast would. Return None if they already have one."""
+
+    def is_castable(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.dtype in AUTOCAST_DTYPES
+
+    tensors = list(filter(is_castable, tree_leaves((args, kwargs))))
+    if len({tensor.dtype for tensor in tensors}) < 2:
+        return None
+    name = getattr(func, "__name__", "")
+    dtype = torch.float32
+    # A tensor that is written to must not be replaced with a copy.
+    if is_castable(kwargs.get("out")):
+        dtype = kwargs["out"].dtype
+    elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        dtype = tensors[0].dtype
+    operands: tuple[tuple, dict] = tree_map(
+        lambda value: value.to(dtype) if is_castable(value) else value, (args, kwargs)
+    )
+    return operands
+
+
 def keep_tensors_on_cpu(gpus: SimulatedGpus) -> KeepOnCpu:
+    require(torch._C._nn, "_parse_to")
     mode = KeepOnCpu(gpus)
     mode.__enter__()
 
@@ -88,6 +131,12 @@ def keep_tensors_on_cpu(gpus: SimulatedGpus) -> KeepOnCpu:
         original: Function, file: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         return original(file, "meta" if map_location == "meta" else CPU, *args, **kwargs)
+
+    @intercept(torch.jit, "load")
+    def load_script_module(
+        original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(f, CPU, *args, **kwargs)
 
     @intercept(torch, "set_default_tensor_type")
     def default_type(original: Function, kind: Any) -> None:

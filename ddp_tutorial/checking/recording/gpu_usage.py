@@ -25,6 +25,7 @@ class GpuUsage:
         self.last_seen: dict[tuple[Location, str], int] = {}
 
     def record_selection(self, index: int) -> None:
+        self.gpus.visible_at_init = self.gpus.visible()  # Using a GPU initializes CUDA.
         if index not in self.reported:
             self.reported.add(index)
             self.recorder.write(

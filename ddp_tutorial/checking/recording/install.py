@@ -11,6 +11,8 @@ from typing import Any
 import torch._dynamo
 import torch.distributed.nn  # noqa: F401  Importing it after a group exists can crash gloo at exit.
 
+from ddp_tutorial.checking.cuda.amp import simulate_mixed_precision
+from ddp_tutorial.checking.cuda.hub_kernels import HUB_KERNEL_USERS
 from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
 from ddp_tutorial.checking.cuda.queries import mock_cuda_api
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
@@ -20,6 +22,7 @@ from ddp_tutorial.checking.plan import ScratchDir
 from ddp_tutorial.checking.recording.ast_rewrite import rewrite_user_files
 from ddp_tutorial.checking.recording.checkpoints import CheckpointHooks
 from ddp_tutorial.checking.recording.collectives import CollectiveHooks
+from ddp_tutorial.checking.recording.compatibility import is_incompatibility, record_incompatibility
 from ddp_tutorial.checking.recording.compiled_io import CompiledIo
 from ddp_tutorial.checking.recording.conditions import ConditionHooks
 from ddp_tutorial.checking.recording.exits import record_exit, report_stalls
@@ -63,6 +66,8 @@ class Instrumentation:
         mode = keep_tensors_on_cpu(gpu_usage.gpus)
         mock_cuda_api(gpu_usage.gpus)
         patch_modules_for_cpu(gpu_usage.gpus)
+        simulate_mixed_precision(mode)
+        on_import(HUB_KERNEL_USERS)
 
         force_local_rendezvous(recorder, int(os.environ[NODE_VARIABLE]), self.start_stall_detector)
         self.steps = StepHooks(
@@ -95,6 +100,8 @@ class Instrumentation:
 
     def finish(self, error: BaseException | None = None) -> None:
         self.steps.detect_manual_update()
+        if error and is_incompatibility(error):
+            record_incompatibility(self.recorder, error)
         record_exit(self.recorder, error)
 
     def run_child(self, original: Function, child: BaseProcess, *args: Any, **kwargs: Any) -> Any:

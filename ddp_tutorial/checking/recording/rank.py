@@ -6,8 +6,6 @@ import os
 import runpy
 import sys
 import threading
-import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -15,12 +13,10 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from ddp_tutorial.checking.events import ScriptEnded
 from ddp_tutorial.checking.launchers import arguments_for
 from ddp_tutorial.checking.plan import Plan, ScratchDir
-from ddp_tutorial.checking.recording.install import Instrumentation
+from ddp_tutorial.checking.recording.compatibility import exit_if_incompatible
 from ddp_tutorial.checking.recording.landlock import forbid_writing_outside
-from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.launching.rank import watch_parent
 
 
@@ -34,7 +30,10 @@ def run_rank(folder: Path, process_index: int) -> NoReturn:
     threading.Thread(target=watch_parent, args=(os.dup(0), sys.stderr), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     atexit._clear()
-    instrumentation = instrument_or_exit(scratch)
+    with exit_if_incompatible(scratch):  # The hooks import names that are private to torch.
+        from ddp_tutorial.checking.recording.install import Instrumentation
+
+        instrumentation = Instrumentation(scratch)
     instrumentation.start_stall_detector()
     try:
         try:
@@ -52,17 +51,6 @@ def run_rank(folder: Path, process_index: int) -> NoReturn:
         with suppress(Exception):
             sys.stdout.flush()
         os._exit(code)
-
-
-def instrument_or_exit(scratch: ScratchDir) -> Instrumentation:
-    """The hooks patch private parts of torch, which another version of it may not have."""
-    recorder = Recorder(scratch.plan(), scratch)
-    try:
-        return Instrumentation(scratch)
-    except Exception as error:
-        text = traceback.format_exc().rstrip()
-        recorder.write(ScriptEnded(time.time(), repr(error), text, in_checker=True))
-        os._exit(1)
 
 
 def shut_down() -> None:

@@ -44,7 +44,7 @@ def check(run: Run) -> Verdict:
 def check_duplicate_ranks(run: Run) -> Finding | None:
     """Detect a hang at start-up because two processes use one rank and another rank is missing."""
     group_inits = [log.group_init for log in run.logs.initialized()]
-    all_initialized = len(group_inits) == run.plan.process_count > 1
+    all_initialized = run.plan.process_count > 1 and len(group_inits) == run.plan.world_size
     if not (
         all_initialized and run.stop_reason is StopReason.HUNG and run.world_size < len(group_inits)
     ):

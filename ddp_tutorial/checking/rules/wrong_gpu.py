@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ddp_tutorial.checking.event_logs import EventLog
 from ddp_tutorial.checking.events import GpuSelected, GpuUsed
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
@@ -18,6 +19,10 @@ from ddp_tutorial.checking.verdicts import (
 LESSON = "05"
 USE_LOCAL_RANK = "Choose the GPU by the local rank. The global rank keeps counting across nodes."
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first, and keep everything on that GPU."
+UNHIDE_GPUS = (
+    "The script's CUDA_VISIBLE_DEVICES hides some of the node's GPUs, and the rest are numbered "
+    "from 0. Do not set it, or set it to another GPU on each local rank and use cuda:0."
+)
 
 
 def check(run: Run) -> Verdict:
@@ -33,18 +38,31 @@ def check(run: Run) -> Verdict:
     return Passed()
 
 
+def hides_gpus(run: Run, rank: EventLog) -> bool:
+    return any(each.count < run.plan.gpus_per_node for each in rank.events_of(GpuSelected))
+
+
+def expected_gpus(run: Run, rank: EventLog) -> int:
+    """A script that spawns its own ranks decides for itself how many GPUs a node needs."""
+    if run.plan.launcher != "python":
+        return 0
+    return sum(peer.group_init.node == rank.group_init.node for peer in run.ranks)
+
+
 def missing_gpu(run: Run) -> Finding | None:
     for rank in run.ranks:
-        # A script that spawns its own ranks decides for itself how many GPUs it expects.
-        expected = rank.group_init.world_size if run.plan.launcher == "python" else 0
-        gpus_on_node = max(run.plan.gpus_per_node, expected)
+        gpus_on_node = max(run.plan.gpus_per_node, expected_gpus(run, rank))
         for selection in rank.events_of(GpuSelected):
-            if selection.index >= max(selection.count, expected):
+            is_hidden = hides_gpus(run, rank)
+            if selection.index >= (selection.count if is_hidden else gpus_on_node):
                 visible = pluralize(selection.count, "GPU")
                 evidence = (
                     f"Rank {rank.rank} asks for cuda:{selection.index}, but sees only {visible}."
                 )
-                return Finding(FAULT, selection.location, evidence, USE_LOCAL_RANK)
+                fix = (
+                    UNHIDE_GPUS if is_hidden and selection.index < gpus_on_node else USE_LOCAL_RANK
+                )
+                return Finding(FAULT, selection.location, evidence, fix)
         for use in rank.events_of(GpuUsed):  # The GPU may be chosen through CUDA_VISIBLE_DEVICES.
             if use.gpu == str(rank.rank) and rank.rank >= gpus_on_node:
                 evidence = (
@@ -67,7 +85,9 @@ def shared_gpu(run: Run) -> Finding | None:
                 f"{capitalize_first(format_ranks(uses))} put {what} on GPU {gpu} of node {node}."
             )
             fix = SET_DEVICE
-            if run.plan.launcher == "slurm":
+            if any(hides_gpus(run, rank) for rank in run.ranks if rank.rank in uses):
+                fix = UNHIDE_GPUS
+            elif run.plan.launcher == "slurm":
                 fix += " (Ignore this if srun makes only one GPU visible to each task.)"
             return Finding(FAULT, last_use.location, evidence, fix)
     return None
