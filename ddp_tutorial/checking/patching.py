@@ -47,7 +47,7 @@ def intercept(owner: object, name: str, *other_owners: object) -> Callable[[Func
             return wrapper(original, *args, **kwargs)
 
         for target in (owner, *other_owners):
-            set_attributes(target, **{name: replacement})
+            setattr(target, name, replacement)
 
     return install
 

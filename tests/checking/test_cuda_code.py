@@ -166,10 +166,11 @@ SNIPPETS = {
 
         sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
         config = LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
-        AutoModelForCausalLM.from_config(config).save_pretrained(f"llama-{rank}")
+        AutoModelForCausalLM.from_config(config).save_pretrained("llama")
+        dist.barrier()
         for attention in ("flash_attention_2", "kernels-community/flash-attn3"):
             llama = AutoModelForCausalLM.from_pretrained(
-                f"llama-{rank}", attn_implementation=attention, device_map={"": gpu}
+                "llama", attn_implementation=attention, device_map={"": gpu}
             )
             assert llama.config._attn_implementation == "sdpa" and not llama.use_kernels
         try:
@@ -308,6 +309,7 @@ def test_a_script_that_spawns_ranks_on_each_node(monkeypatch, edits, rules):
         "torch.autograd:_engine_run_backward",  # It is wrapped.
         "torch.distributed.rendezvous:_create_c10d_store",  # It is replaced.
         "torch.utils._device:DeviceContext",  # It is imported.
+        "torch._C._functorch:is_functorch_wrapped_tensor",  # A hook calls it during training.
     ],
 )
 def test_a_torch_that_lacks_a_patched_name_stops_the_check(monkeypatch, missing):

@@ -59,9 +59,7 @@ def missing_gpu(run: Run) -> Finding | None:
                 evidence = (
                     f"Rank {rank.rank} asks for cuda:{selection.index}, but sees only {visible}."
                 )
-                fix = (
-                    UNHIDE_GPUS if is_hidden and selection.index < gpus_on_node else USE_LOCAL_RANK
-                )
+                fix = UNHIDE_GPUS if is_hidden else USE_LOCAL_RANK
                 return Finding(FAULT, selection.location, evidence, fix)
         for use in rank.events_of(GpuUsed):  # The GPU may be chosen through CUDA_VISIBLE_DEVICES.
             if use.gpu == str(rank.rank) and rank.rank >= gpus_on_node:
