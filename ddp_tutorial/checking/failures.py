@@ -44,7 +44,8 @@ def incompatibility(run: Run) -> Failure | None:
         if event := log.last_event(Incompatible):
             return Failure(
                 f"the checker does not work with {event.package}",
-                f"It relies on that package's internals: {event.problem}.\nYour script is not the cause. "
+                f"It relies on that package's internals: {event.problem}.\n"
+                "Your script is not the cause. "
                 "Update ddp-tutorial, or use another version of that package.",
             )
     return None
