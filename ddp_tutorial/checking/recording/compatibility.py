@@ -2,12 +2,13 @@
 
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ddp_tutorial.checking.events import Incompatible
+from ddp_tutorial.checking.events import Incompatible, ScriptEnded
 from ddp_tutorial.checking.patching import MissingTarget, package_of
 from ddp_tutorial.checking.plan import ScratchDir
 from ddp_tutorial.checking.recording.recorder import Recorder
@@ -15,11 +16,17 @@ from ddp_tutorial.checking.recording.recorder import Recorder
 CHECKER = str(Path(__file__).parents[1])
 
 
+def is_missing_from_torch(error: BaseException) -> bool:
+    if isinstance(error, ImportError):
+        return str(error.name).partition(".")[0] == "torch"
+    return isinstance(error, AttributeError) and package_of(error.obj) == "torch"
+
+
 def is_incompatibility(error: BaseException | None) -> bool:
     """Whether a hook failed because something that it patches or reads in torch is missing."""
     if isinstance(error, MissingTarget):
         return True
-    if not isinstance(error, AttributeError) or package_of(error.obj) != "torch":
+    if not isinstance(error, AttributeError) or not is_missing_from_torch(error):
         return False
     frames = traceback.extract_tb(error.__traceback__)
     in_checker = [frame for frame in frames if frame.filename.startswith(CHECKER)]
@@ -42,6 +49,10 @@ def exit_if_incompatible(scratch: ScratchDir) -> Iterator[None]:
     recorder = Recorder(scratch.plan(), scratch)
     try:
         yield
-    except (MissingTarget, ImportError, AttributeError) as error:
-        record_incompatibility(recorder, error)
+    except Exception as error:
+        if isinstance(error, MissingTarget) or is_missing_from_torch(error):
+            record_incompatibility(recorder, error)
+        else:
+            text = traceback.format_exc().rstrip()
+            recorder.write(ScriptEnded(time.time(), repr(error), text, in_checker=True))
         os._exit(1)
