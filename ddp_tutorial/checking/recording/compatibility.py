@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from ddp_tutorial.checking.events import Incompatible, ScriptEnded
 from ddp_tutorial.checking.patching import MissingTarget, package_of
@@ -28,11 +29,12 @@ def is_incompatibility(error: BaseException | None) -> bool:
         return True
     if not isinstance(error, AttributeError) or not is_missing_from_torch(error):
         return False
+    if not (isinstance(error.obj, ModuleType) or str(error.name).startswith("_")):
+        return False
     frames = traceback.extract_tb(error.__traceback__)
     in_checker = [frame for frame in frames if frame.filename.startswith(CHECKER)]
     # The script's own calls pass through hooks too, so the hook's line must name the attribute.
-    is_private = str(error.name).startswith("_")
-    return is_private and bool(in_checker) and f".{error.name}" in (in_checker[-1].line or "")
+    return bool(in_checker) and f".{error.name}" in (in_checker[-1].line or "")
 
 
 def record_incompatibility(recorder: Recorder, error: BaseException) -> None:
