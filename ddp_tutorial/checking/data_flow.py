@@ -43,7 +43,7 @@ class Sources:
 
     comparisons: list[ast.Compare] = field(default_factory=list)
     is_communicated: bool = False  # It comes from a collective.
-    is_unknown: bool = False  # It comes from a library call, which may also communicate.
+    is_unknown: bool = False  # It comes from a signal, or from a library that may communicate.
 
     def add(self, other: "Sources") -> None:
         self.comparisons = list(dict.fromkeys(self.comparisons + other.comparisons))
@@ -126,6 +126,11 @@ class Program:
             elif isinstance(node, FUNCTIONS):
                 self.define_parameters(node)
 
+        self.signal_handlers = {
+            getattr(call.args[-1], "attr", None) or getattr(call.args[-1], "id", None)
+            for call in self.calls.get("signal", [])
+            if call.args
+        } - {None}
         self.communicating = self.callers_of(set(filter(COLLECTIVE.search, self.calls)))
         self.sent = {  # The variables that a collective may change in place.
             variable
@@ -209,8 +214,18 @@ class Program:
 
     def callers_of(self, names: set[str]) -> set[str]:
         """Return these library functions, and the user's functions that lead to a call of them."""
-        found = set(names)
-        pending = list(names)
+        pending = [
+            name
+            for name in names
+            # A function of the user's may merely have the same name.
+            if name not in self.functions
+            or any(
+                called_name(call) in names
+                for each in self.functions[name]
+                for call in calls_in(each)
+            )
+        ]
+        found = set(pending)
         while pending:
             for call in self.calls.get(pending.pop(), []):
                 caller = getattr(self.scopes(call)[0], "name", None)
@@ -369,6 +384,8 @@ class Tracer:
                 return own  # It may replace whatever this rank had decided alone.
             sources.add(own)
         for value, _ in definitions:
+            function = getattr(self.program.scopes(value)[0], "name", None)
+            sources.is_unknown |= function in self.program.signal_handlers
             for guard, _ in self.program.guards(value):
                 sources.add(Sources(self.trace(guard).comparisons))
         return sources

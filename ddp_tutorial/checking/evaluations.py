@@ -1,30 +1,82 @@
 """Finds the evaluations that are split over the ranks, and what may have combined their results."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from ddp_tutorial.checking.event_logs import EventLog
-from ddp_tutorial.checking.events import Collective, LoaderPass, RandomFetch, Step
+from ddp_tutorial.checking.events import (
+    CheckpointSaved,
+    Collective,
+    DataShared,
+    LoaderPass,
+    MetricComputed,
+    RandomFetch,
+    SliceEvaluated,
+    Step,
+)
 from ddp_tutorial.checking.run import Run, end_of_pass
 
 # These notes mean that the ranks can communicate in ways that are not recorded.
-UNRECORDED_COMMUNICATION = ("subgroups", "point to point", "too many collectives")
+UNRECORDED_COMMUNICATION = (
+    "subgroups",
+    "point to point",
+    "too many collectives",
+    "too many metrics",
+)
+
+Start = LoaderPass | SliceEvaluated
+
+
+@dataclass
+class SplitEvaluation:
+    data: Hashable  # It is the same each time that the script repeats this evaluation.
+    starts: tuple[Start, ...]  # Each rank's first event.
 
 
 def has_unrecorded_communication(run: Run) -> bool:
     return any(map(run.noted, UNRECORDED_COMMUNICATION))
 
 
-def is_split(run: Run, passes: tuple[LoaderPass, ...]) -> bool:
-    """Whether the ranks evaluate different parts of one dataset, apart from a sampler's padding."""
-    shares = [samples_of(rank, loader_pass) for rank, loader_pass in zip(run.ranks, passes)]
-    if len({loader_pass.fingerprint for loader_pass in passes}) > 1 or not all(shares):
-        return False
+def split_evaluations(run: Run) -> list[SplitEvaluation]:
+    """Return the evaluations in which the ranks have different parts of one dataset."""
+    found = list(split_tensors(run))
+    for passes in run.evaluations:
+        shares = [samples_of(rank, loader_pass) for rank, loader_pass in zip(run.ranks, passes)]
+        if len({loader_pass.fingerprint for loader_pass in passes}) == 1 and are_parts(shares):
+            data = passes[0].location, passes[0].created_at, passes[0].fingerprint
+            found.append(SplitEvaluation(data, passes))
+    return found
+
+
+def are_parts(shares: list[set[int]]) -> bool:
+    """Whether the sets are disjoint, apart from the padding that a sampler adds."""
     distinct = len(set().union(*shares))
-    return max(map(len, shares)) < distinct and sum(map(len, shares)) < distinct + run.world_size
+    has_only_padding = sum(map(len, shares)) < distinct + len(shares)
+    return all(shares) and max(map(len, shares)) < distinct and has_only_padding
+
+
+def split_tensors(run: Run) -> Iterator[SplitEvaluation]:
+    groups: dict[tuple, dict[int, list[SliceEvaluated]]] = defaultdict(lambda: defaultdict(list))
+    for rank in run.ranks:
+        for event in rank.events_of(SliceEvaluated):
+            groups[event.location, event.tensor_hash, event.steps][rank.rank].append(event)
+    # What runs in consecutive steps is a part of training, such as a teacher model.
+    in_training = {
+        key[:2] for key in groups if all((*key[:2], key[2] + n) in groups for n in (1, 2))
+    }
+    for key, by_rank in groups.items():
+        if len(by_rank) < run.world_size or key[:2] in in_training:
+            continue
+        shares = [{row for event in events for row in event.rows} for events in by_rank.values()]
+        rows = set().union(*shares)
+        has_no_gaps = len(rows) == max(rows) - min(rows) + 1  # Unlike random windows.
+        if has_no_gaps and are_parts(shares):
+            yield SplitEvaluation(key[:2], tuple(events[0] for events in by_rank.values()))
 
 
 def samples_of(rank: EventLog, loader_pass: LoaderPass) -> set[int]:
@@ -55,3 +107,27 @@ def carries_data(event: object) -> bool:
 
 def may_combine(event: object) -> bool:
     return isinstance(event, Collective) and event.may_combine
+
+
+def metrics_of(rank: EventLog, start: Start) -> list[MetricComputed]:
+    """A value with gradients is a training loss, unless the evaluation's loader gave its batch."""
+    events = until_next_step(events_after(rank, start))
+    return [
+        event
+        for event in takewhile(lambda event: not isinstance(event, LoaderPass), events)
+        if isinstance(event, MetricComputed)
+        and (not event.requires_grad or event.loader_pass == getattr(start, "number", -1))
+    ]
+
+
+def other_means(run: Run, evaluation: SplitEvaluation) -> str | None:
+    """Return how a rank may have passed on its results without a collective."""
+    for rank, start in zip(run.ranks, evaluation.starts):
+        means = ["a file" for metric in metrics_of(rank, start) if metric.has_open_file]
+        for event in events_after(rank, start):
+            if isinstance(event, DataShared | CheckpointSaved):
+                means.append(event.means if isinstance(event, DataShared) else "a file")
+        for each in means:
+            if rank.rank or each != "a file":  # Rank 0 writes files in any case.
+                return each
+    return None

@@ -128,10 +128,21 @@ class PlateauStep:
 
 @dataclass
 class MetricComputed:
-    """The script reduced a tensor to one number. Written once during a loader pass, once after."""
+    """The script reduced a tensor to one number. Written at most once per forward pass."""
 
     loader_pass: int | None
+    requires_grad: bool
     has_open_file: bool  # True if a file other than a log is open for writing.
+
+
+@dataclass(eq=False)
+class SliceEvaluated:
+    """The model ran without gradients on a slice of a tensor, such as `inputs[rank::size]`."""
+
+    location: Location
+    steps: int
+    tensor_hash: int  # Identifies the whole tensor.
+    rows: range
 
 
 @dataclass

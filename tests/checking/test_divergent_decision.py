@@ -110,6 +110,27 @@ FAULTY = {
         "if own_loss < best_own",
         "only its own share",
     ),
+    "step_limit_on_rank_0": (
+        {
+            "for epoch in range(3):": "import itertools\nfor epoch in itertools.count():",
+            STOP: "if rank == 0 and epoch >= 5000:",
+        },
+        "break",
+        "Only rank 0 can leave",
+    ),
+    "time_limit_in_a_while": (
+        {
+            "for epoch in range(3):": """
+                import time
+
+                epoch, deadline = -1, time.monotonic() + 3600
+                while epoch < 2 and time.monotonic() < deadline:
+                    epoch += 1
+            """
+        },
+        "while epoch < 2",
+        "`time.monotonic()` was",
+    ),
     "best_by_the_share_of_rank_0": (
         {
             SAVE: "if rank == 0 and val_loss < best_loss:",
@@ -173,6 +194,19 @@ TOLD_IN_THE_BRANCH = """
     if told:
         break
 """
+JOIN = {
+    "for epoch in range(3):": """
+        with ddp_model.join():
+            for inputs, labels in train_loader:
+                loss = nn.functional.cross_entropy(ddp_model(inputs), labels)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if loss < 1e-6:
+                    break
+        for epoch in range(1, 3):
+    """
+}
 CORRECT = {
     "all_reduced_loss": (after_step(HARMLESS_EXITS), True),
     "agreed_flags": (with_stopper(AGREED), True),
@@ -185,6 +219,7 @@ CORRECT = {
         {"dist.all_reduce(totals)": "dist.reduce(totals, dst=0)", PLATEAU: "", STOP_AND_BREAK: ""},
         False,
     ),
+    "join": (JOIN, False),
     "second_tracker_only_logs": (
         with_stopper(
             """

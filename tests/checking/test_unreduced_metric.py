@@ -11,6 +11,10 @@ NO_DECISIONS = {
     "if bad_epochs >= 10:\n            break": "",
 }
 LOGGED_TRAINING_LOSS = {"optimizer.step()": "optimizer.step()\ndist.all_reduce(loss.detach())"}
+LOADER = "DataLoader(val_set, 8, sampler=DistributedSampler(val_set, shuffle=False))"
+SLICES = "[part[rank::2] for part in val_set.tensors]"
+NO_LOADER = {LOADER: f"list(zip(*(part.split(8) for part in {SLICES})))"}
+SLICED_DATASET = {LOADER: f"DataLoader(TensorDataset(*{SLICES}), 8)"}
 ONLY_PRINTED = {'self.log("Validation loss",': 'print("Validation loss",'}
 
 
@@ -18,6 +22,8 @@ ONLY_PRINTED = {'self.log("Validation loss",': 'print("Validation loss",'}
     "base, edits",
     {
         "barrier": ("validated", NO_DECISIONS | LOGGED_TRAINING_LOSS | {REDUCE: "dist.barrier()"}),
+        "no_loader": ("validated", NO_DECISIONS | NO_LOADER | {REDUCE: ""}),
+        "sliced_dataset": ("validated", NO_DECISIONS | SLICED_DATASET | {REDUCE: ""}),
         "loss_from_the_model": ("trainer", ONLY_PRINTED),
     },
     quick=["barrier"],
@@ -41,6 +47,16 @@ THROUGH_FILES = {
         dist.barrier()
     """
 }
+THROUGH_A_STORE = {
+    REDUCE: "dist.distributed_c10d._get_default_store().add('count', int(totals[1]))"
+}
+FUNCTIONAL = {
+    REDUCE: """
+        from torch.distributed._functional_collectives import all_reduce
+
+        totals = all_reduce(totals, "sum", dist.group.WORLD)
+    """
+}
 PREDICTIONS = {
     REDUCE: "",
     'totals[0] += nn.functional.cross_entropy(model(inputs), labels, reduction="sum")': (
@@ -53,6 +69,10 @@ PREDICTIONS = {
     "edits, outcome",
     {
         "gathered": (GATHERED, "passed"),
+        "no_loader": (NO_LOADER, "passed"),
+        "whole_tensor": ({LOADER: "[val_set[4:]]", REDUCE: ""}, "no evaluation was seen"),
+        "functional_collective": (FUNCTIONAL, "through a collective"),
+        "through_a_store": (THROUGH_A_STORE, "through a store"),
         "at_the_end": (AT_THE_END, "passed"),
         "through_files": (THROUGH_FILES, "through a file"),
         "predictions": (PREDICTIONS, "no metric was seen"),

@@ -1,4 +1,4 @@
-"""Records that a rank computes a metric, and the ways besides collectives that it may share one."""
+"""Records a rank's own part of an evaluation, and how it may share it without a collective."""
 
 import builtins
 import io
@@ -13,12 +13,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, TensorDataset
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
-from ddp_tutorial.checking.events import DataShared, MetricComputed
+from ddp_tutorial.checking.events import DataShared, MetricComputed, SliceEvaluated
 from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.checking.recording.tensor_summaries import (
+    as_bytes,
+    digest,
+    is_readable,
+    tensors_in,
+)
 
 REDUCTIONS = (
     *(torch.sum, torch.Tensor.sum, torch.mean, torch.Tensor.mean),
@@ -37,7 +45,24 @@ IGNORED_WRITERS = (
     "subprocess",
     "multiprocessing",
 )
-MAX_EVENTS = 2000
+MAX_EVENTS = 5000
+ROWS_TO_HASH = 4
+
+
+def find_rows(view: object) -> tuple[int, range] | None:
+    """If the tensor is a slice of another's rows, return a hash of that one, and the rows."""
+    with torch._C.DisableTorchFunction():
+        if type(view) is not torch.Tensor or not is_readable(view) or view._base is None:
+            return None
+        whole = view._base
+        if not (view.dim() and view.numel() and whole.dim() and whole.is_contiguous()):
+            return None
+        if view.shape[1:] != whole.shape[1:] or view.stride(0) < whole.stride(0):
+            return None
+        start = (view.storage_offset() - whole.storage_offset()) // whole.stride(0)
+        stride = view.stride(0) // whole.stride(0)
+        sample = whole[:: max(1, len(whole) // ROWS_TO_HASH)]
+        return digest(as_bytes(sample).tobytes()), range(start, start + stride * len(view), stride)
 
 
 class MetricHooks:
@@ -52,6 +77,9 @@ class MetricHooks:
         for name in FUNCTIONAL_COLLECTIVES:
             if operation := getattr(torch.ops._c10d_functional, name, None):
                 mode.observers[operation] = lambda result: self.record_sharing("a collective")
+        self.loaded_slice: torch.Tensor | None = None
+        intercept(nn.Module, "_call_impl")(self.forward)
+        intercept(DataLoader, "__iter__")(self.start_loader)
         intercept(builtins, "open", io)(self.open)
         intercept(Connection, "send")(self.send)
         for owner, name in [(Queue, "put"), (SimpleQueue, "put")]:
@@ -60,10 +88,32 @@ class MetricHooks:
             intercept(dist.Store, name)(partial(self.call_by_user, "a store"))
 
     def is_first(self, key: Hashable) -> bool:
-        if key in self.recorded or len(self.recorded) >= MAX_EVENTS:
+        if len(self.recorded) >= MAX_EVENTS:
+            self.recorder.note("too many metrics")
             return False
+        is_first = key not in self.recorded
         self.recorded.add(key)
-        return True
+        return is_first
+
+    def start_loader(self, original: Function, loader: DataLoader) -> Any:
+        """A batch is a copy, so remember the tensor if the loader reads all of it."""
+        dataset, sampler = loader.dataset, loader.sampler
+        self.loaded_slice = None
+        if type(dataset) is TensorDataset and type(sampler) in (SequentialSampler, RandomSampler):
+            self.loaded_slice = dataset.tensors[0] if loader.batch_size else None
+        return original(loader)
+
+    def forward(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.recorder
+        is_evaluating = recorder.in_top_level_code and not torch.is_grad_enabled()
+        if is_evaluating and next(module.parameters(), None) is not None:
+            inputs = next(tensors_in([args, kwargs]), None)
+            loaded = None if recorder.loader_pass is None else self.loaded_slice
+            found = find_rows(inputs) or find_rows(loaded)
+            if found and self.is_first((recorder.counts.steps, *found)):
+                location = recorder.current_location()
+                recorder.write(SliceEvaluated(location, recorder.counts.steps, *found))
+        return original(module, *args, **kwargs)
 
     def reduced(self, other_observer: Callable[[Any], None] | None, result: Any) -> None:
         if other_observer:
@@ -71,15 +121,17 @@ class MetricHooks:
         recorder = self.recorder
         if recorder.in_fetch or recorder.in_backward or type(result) is not torch.Tensor:
             return
-        if result.numel() != 1 or (result.requires_grad and recorder.loader_pass is None):
-            return
-        if self.is_first((recorder.loader_pass, recorder.counts.loader_passes)):
+        key = recorder.counts.forwards, result.requires_grad
+        if result.numel() == 1 and self.is_first(key):
             has_open_file = any(not file.closed for file in self.files)
-            recorder.write(MetricComputed(recorder.loader_pass, has_open_file))
+            recorder.write(
+                MetricComputed(recorder.loader_pass, result.requires_grad, has_open_file)
+            )
 
     def record_sharing(self, means: str) -> None:
         counts = self.recorder.counts
-        if not self.recorder.in_fetch and self.is_first((means, *vars(counts).values())):
+        key = means, counts.forwards, counts.steps, counts.collectives
+        if not self.recorder.in_fetch and self.is_first(key):
             self.recorder.write(DataShared(means))
 
     def open(

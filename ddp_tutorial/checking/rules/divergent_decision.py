@@ -21,26 +21,30 @@ from ddp_tutorial.checking.data_flow import (
     parts_of,
 )
 from ddp_tutorial.checking.evaluations import (
+    SplitEvaluation,
     carries_data,
     events_after,
     has_unrecorded_communication,
-    is_split,
     may_combine,
+    other_means,
+    split_evaluations,
     until_next_step,
 )
+from ddp_tutorial.checking.event_logs import EventLog
 from ddp_tutorial.checking.events import (
     Collective,
     Condition,
     DataShared,
     LoaderPass,
+    LoaderPassEnded,
     Location,
     PlateauStep,
     ReducedValues,
     Site,
-    Step,
+    SliceEvaluated,
     UserFiles,
 )
-from ddp_tutorial.checking.run import Run, end_of_pass
+from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import (
     FAULT,
     Finding,
@@ -115,7 +119,11 @@ def align(by_rank: dict[int, list[E]]) -> list[dict[int, E]]:
 
 def differ(values: Sequence[float | None], tolerance: float = TOLERANCE) -> bool:
     finite = [value for value in values if value is not None and math.isfinite(value)]
-    return bool(finite) and not math.isclose(min(finite), max(finite), rel_tol=tolerance)
+    # The value may be a small difference of two larger numbers, with their rounding errors.
+    floor = min(tolerance, TOLERANCE)
+    return bool(finite) and not math.isclose(
+        min(finite), max(finite), rel_tol=tolerance, abs_tol=floor
+    )
 
 
 def describe(values: dict[int, Any]) -> str:
@@ -127,6 +135,15 @@ def describe(values: dict[int, Any]) -> str:
 
 def is_fractional(value: float | None) -> bool:
     return isinstance(value, float) and math.isfinite(value)
+
+
+def loops_with_collectives(rank: EventLog) -> set[Location]:
+    return {
+        loop.location
+        for call in rank.events_of(Collective)
+        if "buffers" not in call.name  # DDP broadcasts them once in an evaluation.
+        for loop in call.iterations
+    }
 
 
 def may_communicate(event: object) -> bool:
@@ -150,6 +167,7 @@ class Decisions:
         )
         self.program = Program(sorted(files))
 
+        self.split_evaluations = split_evaluations(run)
         self.traced: dict[ast.expr, Sources] = {}
         self.metrics: set[Site] = set()  # The comparisons of measured values, unlike counters.
         self.rank_tests: dict[str, dict[int, bool | None]] = {}  # Such as `rank == 0`.
@@ -235,17 +253,30 @@ class Decisions:
         Shuffled passes hold different samples once cut, and SyncBatchNorm does not synchronize.
         """
         rank, event = next(iter(row.items()))
-        passes = self.evaluation_before(rank, event)
-        end = end_of_pass(self.ranks[rank], passes[rank]) if passes else None
-        if passes and is_split(self.run, passes):
+        if self.split_evaluation_before(rank, event):
             return False
-        return bool(end and end.was_truncated) or self.run.noted("SyncBatchNorm")
+        ends = [
+            each for each in self.events_before(rank, event) if isinstance(each, LoaderPassEnded)
+        ]
+        was_cut = bool(ends) and ends[-1].was_truncated and not ends[-1].backwards
+        return was_cut or self.run.noted("SyncBatchNorm")
 
-    def evaluation_before(self, rank: int, event: object) -> tuple[LoaderPass, ...] | None:
-        """Return the evaluation that this rank's last loader pass before the event belongs to."""
-        earlier = takewhile(lambda each: each is not event, self.ranks[rank].events)
-        last = [each for each in earlier if isinstance(each, LoaderPass)][-1:]
-        return next((each for each in self.run.evaluations if [each[rank]] == last), None)
+    def events_before(self, rank: int, event: object) -> list[Any]:
+        return list(takewhile(lambda each: each is not event, self.ranks[rank].events))
+
+    def split_evaluation_before(self, rank: int, event: object) -> SplitEvaluation | None:
+        """Return the split evaluation that this rank ran last, if it has read no data since."""
+        evaluations = {each.starts[rank]: each for each in self.split_evaluations}
+        since: list[LoaderPass | SliceEvaluated] = []
+        for earlier in reversed(self.events_before(rank, event)):
+            if isinstance(earlier, LoaderPass | SliceEvaluated):
+                if earlier in evaluations:
+                    is_last = all(each.location == earlier.location for each in since)
+                    return evaluations[earlier] if is_last else None
+                if isinstance(earlier, LoaderPass):
+                    break
+                since.append(earlier)
+        return None
 
     def may_copy_learning_rate(self, rank: int, events: Sequence[object]) -> bool:
         """Whether the script may send this rank's learning rate to the others after it changes."""
@@ -435,12 +466,7 @@ class Decisions:
 
     def find_exits(self) -> Iterator[Exit]:
         program = self.program
-        synchronized = {
-            loop.location
-            for call in self.run.ranks[0].events_of(Collective)
-            if "buffers" not in call.name  # DDP broadcasts them once in an evaluation.
-            for loop in call.iterations
-        }
+        synchronized = set.intersection(*map(loops_with_collectives, self.run.ranks))
         for node in program.parents:
             if not isinstance(node, ast.Break | ast.Return | ast.While | ast.Expr | ast.Raise):
                 continue
@@ -515,21 +541,18 @@ class Decisions:
         rank = min(row or by_rank)
         event = row[rank] if row else by_rank[rank][0]
         start = f"The best checkpoint is chosen by {self.quote(comparison)}"
-        passes = self.evaluation_before(rank, event)
-        if passes and is_split(self.run, passes):
-            later = events_after(self.ranks[rank], passes[rank])
+        if evaluation := self.split_evaluation_before(rank, event):
+            later = events_after(self.ranks[rank], evaluation.starts[rank])
             between = list(takewhile(lambda each: each is not event, later))
-            is_local = self.ignores_others(between, event.operands[side], row, side)
+            has_barrier = any("barrier" in getattr(each, "name", "") for each in between)
+            is_local = not (other_means(self.run, evaluation) and (has_barrier or not row))
             evidence = f"{start}, after rank {rank} has evaluated only its own share of the dataset"
             evidence += f": {self.describe(comparison, row)}." if row else "."
         else:  # With no forward pass since the last step, the value is a training loss.
-            log = self.ranks[rank]
-            earlier = list(takewhile(lambda each: each is not event, log.events))
-            between = until_next_step(reversed(earlier))[::-1]
-            has_evaluated = any(each.follows_forward for each in by_rank[rank])
-            is_local = bool(row and not has_evaluated and log.events_of(Step))
-            is_local = is_local and self.ignores_others(between, event.operands[side], row, side)
+            between = until_next_step(reversed(self.events_before(rank, event)))
+            is_local = bool(row) and not any(each.follows_forward for each in by_rank[rank])
             evidence = f"{start}, where {self.describe(comparison, row)}." if row else ""
+        is_local = is_local and self.ignores_others(between, event.operands[side], row, side)
         if is_local and self.reaches_unchanged(comparison, guard):
             return Finding(FAULT, location_of(self.program.site(guard)), evidence, REDUCE)
         return NotChecked(
@@ -543,9 +566,6 @@ class Decisions:
         """Whether the value owes nothing to the other ranks, given the events that led to it."""
         if any(isinstance(event, DataShared) and event.means != "a file" for event in events):
             return False
-        has_barrier = any("barrier" in getattr(event, "name", "") for event in events)
-        if has_barrier and any(rank.events_of(DataShared) for rank in self.run.ranks[1:]):
-            return False  # The ranks may have left their results in files.
         calls = list(filter(may_combine, events))
         if not calls:
             return True
