@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.queues import Queue, SimpleQueue
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,17 +37,19 @@ REDUCTIONS = (
     *(function for name, function in vars(functional).items() if name.endswith("_loss")),
 )
 FUNCTIONAL_COLLECTIVES = ("all_reduce", "all_reduce_coalesced", "all_gather_into_tensor")
-# What these modules open is a log or a pipe to a child, and holds no results.
+# What these packages open is a log, a pipe to a child or the checker's own record, and no result.
 IGNORED_WRITERS = (
-    "logging",
-    "loguru",
-    "tensorboard",
-    "tensorboardX",
-    "subprocess",
-    "multiprocessing",
+    *("logging.", "loguru.", "tensorboard.", "tensorboardX."),
+    *("subprocess.", "multiprocessing.", "ddp_tutorial.checking."),
 )
 MAX_EVENTS = 5000
 ROWS_TO_HASH = 4
+
+
+def module_of(frame: FrameType) -> str:
+    """Return the name of the frame's module, or of its caller's if that is pathlib."""
+    name = str(frame.f_globals.get("__name__"))
+    return module_of(frame.f_back) if name.startswith("pathlib") and frame.f_back else name
 
 
 def find_rows(view: object) -> tuple[int, range] | None:
@@ -138,9 +141,8 @@ class MetricHooks:
         self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any
     ) -> Any:
         opened = original(file, mode, *args, **kwargs)
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        is_ignored = caller.partition(".")[0] in IGNORED_WRITERS
-        if set(mode) & set("wax+") and not is_ignored and file != os.devnull:
+        is_written = set(mode) & set("wax+") and file != os.devnull
+        if is_written and not f"{module_of(sys._getframe(2))}.".startswith(IGNORED_WRITERS):
             self.files.add(opened)
             self.record_sharing("a file")
         return opened
