@@ -12,6 +12,7 @@ from typing import Any
 from ddp_tutorial.checking.events import Location, LoopRun, TrainerPlan
 
 ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+LIMIT_TESTS = (*ORDERINGS, ast.Eq, ast.NotEq)
 # An expression of these nodes calls no function, so it can be evaluated once more.
 ARITHMETIC = (
     ast.Name,
@@ -75,7 +76,7 @@ def exit_conditions(
 def compile_distance(tests: tuple[ast.expr, ...]) -> CodeType | None:
     """Turn the single test `step >= max_steps` into `step - max_steps`."""
     match tests:
-        case [ast.Compare(left, [operator], [right])] if isinstance(operator, ORDERINGS):
+        case [ast.Compare(left, [operator], [right])] if isinstance(operator, LIMIT_TESTS):
             difference = ast.BinOp(left, ast.Sub(), right)
             if all(isinstance(part, ARITHMETIC) for part in ast.walk(difference)):
                 return compile(ast.unparse(difference), "<exit condition>", "eval")
