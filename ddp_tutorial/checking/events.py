@@ -281,6 +281,7 @@ class LoaderPassEnded:
     backwards: int
     was_truncated: bool
     sample_hashes: list[int] | None  # Of every sample, if a stream was read without training.
+    reached_end: bool = False  # True if the loader ran out of batches.
 
 
 @dataclass

@@ -13,6 +13,7 @@ from support.checking import (
     check_edited,
     detect_hangs_sooner,
     parametrize_cases,
+    shuffled_stream,
 )
 
 EXIT_CODES = {"fault": 1, "warning": 0}
@@ -92,6 +93,14 @@ OWN_SHUFFLES = {
     identical_batches=("classic", {"num_replicas=size, rank=rank": "num_replicas=1, rank=0"}),
     global_batch_not_split=("manual", {"global_batch[rank::size]": "global_batch"}),
     own_shuffles_augmented=("classic", OWN_SHUFFLES | augmented("0.1 * torch.randn(8)")),
+    own_shuffles_of_a_stream=("classic", shuffled_stream("[0]")),
+    own_shuffles_with_no_loader=(
+        "manual",
+        {
+            "shared.manual_seed(epoch))": "shared.manual_seed(epoch * size + rank))",
+            "randn(512": "randn(1024",
+        },
+    ),
     samplers_seeded_differently=("trainer", {"seed=7": "seed=self.rank"}),
     local_rank_in_the_sampler=("on_slurm", {"rank=rank, shuffle": "rank=local_rank, shuffle"}),
     random_windows_from_one_seed=(

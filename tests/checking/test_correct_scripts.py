@@ -16,6 +16,7 @@ from support.checking import (
     UNEVEN_SHARDS,
     check_edited,
     parametrize_cases,
+    shuffled_stream,
 )
 
 WEIGHTS = {"replicas-differ", "zero-gradient"}
@@ -112,6 +113,10 @@ REPEATED_AUGMENTATION = {
         sampler = Several(train_set)
     """
 }
+ENDLESS_STREAM = shuffled_stream("itertools.count()") | {
+    "for inputs, labels in loader:": "for inputs, labels in islice(loader, 24):",
+    "import os": "import os\nfrom itertools import islice",
+}
 FOUR_REPEATS = {old: new.replace("(3)", "(4)") for old, new in REPEATED_AUGMENTATION.items()}
 
 
@@ -120,6 +125,7 @@ FOUR_REPEATS = {old: new.replace("(3)", "(4)") for old, new in REPEATED_AUGMENTA
     every_nth_batch=("classic", EVERY_NTH_BATCH, STEPS | {"same-data"}),
     repeated_augmentation=("classic", REPEATED_AUGMENTATION, STEPS),
     as_many_repeats_as_ranks=("classic", FOUR_REPEATS, STEPS),
+    endless_stream=("classic", ENDLESS_STREAM, STEPS),
     true_duplicates=("classic", DUPLICATES, TRAINING),
     true_duplicates_with_no_loader=("manual", DUPLICATES_WITHOUT_LOADER, STEPS),
     random_windows=("manual", RANDOM_WINDOWS, STEPS),

@@ -36,6 +36,24 @@ RANDOM_WINDOWS = {
 }
 
 
+def shuffled_stream(passes):
+    """An edit of classic.py: each rank streams all the data, in an order of its own."""
+    return {
+        "sampler = DistributedSampler(train_set, num_replicas=size, rank=rank)": f"""
+            import itertools
+
+            class Stream(torch.utils.data.IterableDataset):
+                def __iter__(self):
+                    for number in {passes}:
+                        generator = torch.Generator().manual_seed(number * size + rank)
+                        yield from (train_set[i] for i in torch.randperm(512, generator=generator))
+        """,
+        "DataLoader(train_set, BATCH, sampler=sampler,": "DataLoader(Stream(), BATCH,",
+        "sampler.set_epoch(epoch)": "",
+        "range(2)": "range(1)",
+    }
+
+
 def parametrize_cases(argnames, cases, quick):
     """Parametrize a test with {id: arguments}. Only the ids in `quick` run without --slow."""
     assert set(quick) <= set(cases)

@@ -86,7 +86,7 @@ class ActivePass:
         else:
             self.sample_hashes = None
 
-    def end(self, was_truncated: bool = False) -> None:
+    def end(self, was_truncated: bool = False, reached_end: bool = False) -> None:
         if self.has_ended or self.pid != os.getpid():
             return
         self.has_ended = True
@@ -102,6 +102,7 @@ class ActivePass:
             ended = LoaderPassEnded(
                 self.number, self.batches, work.forwards, work.backwards, was_truncated, hashes
             )
+            ended.reached_end = reached_end
             recorder.write(ended)
 
 
@@ -170,7 +171,7 @@ class LoaderHooks:
             batch = original(loader_iter)
             current.add_samples(batch)
         except StopIteration:
-            current.end()
+            current.end(reached_end=True)
             raise
         finally:
             recorder.in_fetch = False

@@ -5,7 +5,14 @@ from itertools import combinations
 
 import numpy as np
 
-from ddp_tutorial.checking.events import ForwardPass, LoaderPass, LoopRun, RandomFetch, Step
+from ddp_tutorial.checking.events import (
+    ForwardPass,
+    LoaderPass,
+    LoopEnded,
+    LoopRun,
+    RandomFetch,
+    Step,
+)
 from ddp_tutorial.checking.run import Run, end_of_pass, splits_different_subsets
 from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
 
@@ -142,10 +149,10 @@ def check_contents(run: Run) -> Verdict:
         return NotChecked("no input tensor of a trained model was seen")
     if len({sample for step in steps for sample in sample_hashes_of(step[0])}) == 1:
         return NotChecked("all samples are identical")
-    if finding := find_same_batches(run, steps) or find_overlap_in_loop(steps):
-        if run.epochs:
-            finding.location = run.epochs[0][0].created_at
-        return finding
+    if verdict := find_same_batches(run, steps) or find_overlap_in_loop(run, steps):
+        if isinstance(verdict, Finding) and run.epochs:
+            verdict.location = run.epochs[0][0].created_at
+        return verdict
     dataset_is_random = any(rank.events_of(RandomFetch) for rank in run.ranks)
     loop_is_random = any(step[0].draws for step in steps)
     if dataset_is_random or loop_is_random:
@@ -187,7 +194,7 @@ def is_same_batch(one: Step, other: Step) -> bool:
     )
 
 
-def find_overlap_in_loop(steps: list[tuple[Step, ...]]) -> Finding | None:
+def find_overlap_in_loop(run: Run, steps: list[tuple[Step, ...]]) -> Verdict | None:
     """Detect ranks that each shuffle the whole dataset with a different seed."""
     loops: dict[LoopRun | None, list[tuple[Step, ...]]] = defaultdict(list)
     for step in steps:
@@ -203,8 +210,32 @@ def find_overlap_in_loop(steps: list[tuple[Step, ...]]) -> Finding | None:
         repeats = total - len(set().union(*seen))
         padding = len(seen) * len(sample_hashes_of(loop[0][0]))
         if repeats >= max(MIN_OVERLAP_SAMPLES, MIN_OVERLAP_FRACTION * total, padding + 1):
+            if not is_epoch(run, loop[0][0]):
+                return NotChecked(
+                    "each rank draws from all the data in its own order, which may be intended "
+                    "because no end of an epoch was seen"
+                )
             evidence = (
                 f"In one epoch, {repeats:,} of {total:,} samples were also given to another rank."
             )
             return Finding(FAULT, loop[0][0].forwards[0].location, evidence, FIX_WITHOUT_SAMPLER)
     return None
+
+
+def is_epoch(run: Run, step: Step) -> bool:
+    """Whether rank 0 took this step in a pass over the data, and not in an endless stream."""
+    rank = run.ranks[0]
+    loops = [
+        loop
+        for loop in rank.events_of(LoopEnded)
+        if step.loop_run and loop.loop_run.location == step.loop_run.location
+    ]
+    for loader_pass in rank.events_of(LoaderPass):
+        if loader_pass.number == step.forwards[0].loader_pass:
+            end = end_of_pass(rank, loader_pass)
+            was_counted = any(
+                loop.length and loop.loop_run.location == loader_pass.location for loop in loops
+            )
+            return bool(loader_pass.length or was_counted or (end and end.reached_end))
+    # Without a loader, a loop that runs only once may just count steps.
+    return len(loops) > 1 and loops[0].length is not None
