@@ -28,7 +28,8 @@ def describe_coverage(run: Run) -> str:
     if planned is None:
         planned = plan_from_loops(run, inner, outer)
         limit = "at most " if any(loop.may_end_early for loop in loops) else ""
-    text = f"{pluralize(steps, 'step')} of a longer run"
+    text = pluralize(steps, "step")
+    text = f"{text} of a longer run" if was_shortened else f"the first {text}"
     if planned.steps and planned.steps > steps:
         text = f"{steps:,} of {limit}{planned.steps:,} steps"
     if epochs and planned.epochs and planned.epochs >= epochs:

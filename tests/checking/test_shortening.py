@@ -16,13 +16,14 @@ from torch import nn
 
 from ddp_tutorial import check_script
 from ddp_tutorial.checking import job
-from ddp_tutorial.checking.events import CheckpointSaved
+from ddp_tutorial.checking.events import CheckpointSaved, Location
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir
 from ddp_tutorial.checking.recording.ast_rewrite import without_device_checks
 from ddp_tutorial.checking.recording.costs import layer_cost
 from ddp_tutorial.checking.recording.effects import CallGraph, SourceFile
+from ddp_tutorial.checking.recording.loaders import may_end_pass
 from ddp_tutorial.checking.recording.periodic import find_periods
 from ddp_tutorial.checking.recording.truncation import EPOCH, RUN
 from ddp_tutorial.cli import main
@@ -108,6 +109,23 @@ def test_a_periodic_branch_is_chosen_by_what_it_calls(code, is_forced):
 )
 def test_an_assertion_loses_only_its_conditions_about_devices(test, kept):
     assert ast.unparse(without_device_checks(ast.parse(test, mode="eval").body)) == kept
+
+
+@pytest.mark.parametrize(
+    "generator, may_end",
+    [
+        ("if True:\n  for batch in loader: yield batch", False),
+        ("for epoch in range(3):\n  for batch in loader: yield batch", False),
+        ("while True:\n  for batch in loader: yield batch", True),
+        ("for epoch in itertools.count():\n  yield from loader", True),
+    ],
+)
+def test_a_pass_is_not_cut_short_if_next_would_then_fail(generator, may_end):
+    data, train = Path("data.py").absolute(), Path("train.py").absolute()
+    data.write_text(f"def batches():\n {generator}\n")
+    train.write_text("batch = next(stream)\nfor batch in stream: pass  # next\n")
+    assert may_end_pass((Location(str(data), 3), Location(str(train), 1))) == may_end
+    assert may_end_pass((Location(str(data), 3), Location(str(train), 2)))
 
 
 def test_a_layers_cost_is_its_number_of_multiply_adds():

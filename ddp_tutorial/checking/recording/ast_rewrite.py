@@ -24,6 +24,7 @@ from ddp_tutorial.checking.recording.effects import (
     SCOPES,
     CallGraph,
     SourceFile,
+    contains_yield,
     descendants,
 )
 from ddp_tutorial.checking.recording.loops import LoopHooks
@@ -169,11 +170,6 @@ class Rewriter(ast.NodeTransformer):
             isinstance(parents.get(each), ast.If) and parents[parents[each]] is loop
             for each in exits
         )
-
-
-def contains_yield(loop: ast.AST) -> bool:
-    """A loop that yields produces data. Only the loop that consumes the data is truncated."""
-    return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in descendants(loop, SCOPES))
 
 
 def compile_for_checking(text: str | bytes, filename: str, runtime: Runtime) -> CodeType:

@@ -48,6 +48,11 @@ def descendants(node: ast.AST, skip_inside: tuple[type, ...]) -> Iterator[ast.AS
             yield from descendants(child, skip_inside)
 
 
+def contains_yield(loop: ast.AST) -> bool:
+    """A loop that yields produces data. Only the loop that consumes the data is truncated."""
+    return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in descendants(loop, SCOPES))
+
+
 class SourceFile:
     """One of the user's files, before it is rewritten."""
 

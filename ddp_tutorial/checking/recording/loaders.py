@@ -27,6 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, Location, RandomFetch
 from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.costs import loading_cost
+from ddp_tutorial.checking.recording.effects import contains_yield
 from ddp_tutorial.checking.recording.fingerprints import fingerprint, subset_hash, unwrap_subsets
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.tensor_summaries import (
@@ -39,25 +40,47 @@ from ddp_tutorial.checking.recording.truncation import LoopMonitor
 
 MAX_INDICES = 100_000
 MAX_PASSES_PER_LOCATION = 12
+MAX_CALLERS = 8
 SEED_FUNCTIONS = [(torch, "manual_seed"), (np.random, "seed"), (random, "seed")]
 
 
 @cache
-def lines_that_expect_a_batch(file: str) -> set[int]:
-    """Return the lines that call next(), if the file does not expect StopIteration."""
+def lines_that_expect_an_end(file: str) -> dict[int, bool]:
+    """For each line that settles it, whether the code there can cope when its data runs out."""
     try:
         nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
     except SyntaxError:
-        return set()
-    if any(isinstance(node, ast.Name) and node.id == "StopIteration" for node in nodes):
-        return set()
-    return {
-        line
-        for node in nodes
-        if isinstance(node, ast.Call)
-        and (ast.unparse(node.func) == "next" or getattr(node.func, "attr", "") == "__next__")
-        for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
-    }
+        return {}
+    handles_stop = any(isinstance(node, ast.Name) and node.id == "StopIteration" for node in nodes)
+    lines: dict[int, bool] = {}
+    for node in nodes:
+        if isinstance(node, ast.Call) and is_next(node.func):
+            lines |= dict.fromkeys(lines_of(node), handles_stop)
+        elif isinstance(node, ast.While | ast.For) and is_endless_generator(node):
+            lines |= dict.fromkeys(lines_of(node)[1:], True)
+    return lines
+
+
+def is_next(function: ast.expr) -> bool:
+    return getattr(function, "id", "") == "next" or getattr(function, "attr", "") == "__next__"
+
+
+def lines_of(node: ast.expr | ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def is_endless_generator(loop: ast.While | ast.For) -> bool:
+    """Whether it is like `while True: yield from loader`, and so starts another pass."""
+    if isinstance(loop, ast.While):
+        return contains_yield(loop)
+    function = ast.unparse(loop.iter.func) if isinstance(loop.iter, ast.Call) else ""
+    return function in ("count", "itertools.count") and contains_yield(loop)
+
+
+def may_end_pass(stack: tuple[Location, ...]) -> bool:
+    """A script that calls next(), even by way of a generator, may not expect StopIteration."""
+    answers = (lines_that_expect_an_end(file).get(line) for file, line in stack)
+    return next((answer for answer in answers if answer is not None), True)
 
 
 class ActivePass:
@@ -72,7 +95,7 @@ class ActivePass:
         self.pid, self.location = os.getpid(), location
         # If fetching calls a collective, all ranks must fetch the same number of batches.
         self.fetch_uses_collectives = False
-        self.may_be_truncated = location.line not in lines_that_expect_a_batch(location.file)
+        self.may_be_truncated = may_end_pass(self.recorder.stack(length=MAX_CALLERS))
         self.sample_hashes: list[int] | None = [] if length is None else None
 
     def add_samples(self, batch: Any) -> None:

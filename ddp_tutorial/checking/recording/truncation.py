@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ddp_tutorial.checking.events import Location
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Truncation
 from ddp_tutorial.checking.recording.costs import CostMeter, loading_cost
+from ddp_tutorial.checking.recording.periodic import FORCED_COUNT
 from ddp_tutorial.checking.recording.recorder import Counts, Recorder
 
 
@@ -150,6 +151,9 @@ class LoopMonitor:
         # Let a loader end its own pass, so that code which wraps it can clean up.
         awaits_loader = bool(work.fetches) and work.loader_passes < 2 and not self.is_loader
         if work.backwards:
+            # Some steps must follow a save that was forced after an epoch, to test resuming.
+            if 0 < work.training_loops <= iterations <= FORCED_COUNT:
+                return False
             return self.has_trained_enough(work, awaits_loader)
         if self.recorder.plan.truncation is Truncation.RELAXED:
             return False
