@@ -81,7 +81,7 @@ SNIPPETS = {
         with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx():
             torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start("step"))
         kinds = torch.profiler.ProfilerActivity
-        with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profiler:
+        with torch.profiler.profile(activities=[kinds.CUDA]) as profiler:
             torch.ones(1).cuda()
         profiler.key_averages().table(sort_by="cuda_time_total")
         print(torch.cuda.power_draw(), torch.backends.cudnn.version(), torch.cuda.get_arch_list())
@@ -132,6 +132,7 @@ SNIPPETS = {
         with torch.autocast("cuda", torch.float16):
             outputs = torch.zeros(4, 2, 1, dtype=torch.half, device="cuda")
             outputs[torch.arange(4)] = layers(halves)
+            nn.LSTM(3, 2).cuda()(halves)
         assert torch.allclose(outputs.float(), layers(halves.float()), atol=0.01)
     """,
     "attention": """
@@ -185,6 +186,15 @@ SNIPPETS = {
         dist.barrier(group, device_ids=[gpu])
         dist.all_reduce(mean := torch.tensor(2.0 * rank, device="cuda"), dist.ReduceOp.AVG)
         assert mean == size - 1
+        assert dist.get_backend() == dist.get_backend(group) == "nccl"
+        assert dist.get_backend(dist.new_group(backend="gloo")) == "gloo"
+        stacked = torch.empty(size, 3, device="cuda")
+        dist.all_gather_into_tensor(stacked, torch.full((3,), float(rank), device="cuda"))
+        shard = torch.empty(3, device="cuda")
+        dist.reduce_scatter_tensor(shard, stacked, async_op=True).get_future().wait()
+        assert shard.tolist() == [size * rank] * 3
+        dist.reduce_scatter(shard, list(stacked + 1), async_op=True).wait()
+        assert shard.tolist() == [size * (rank + 1)] * 3
         names = [None] * size
         dist.all_gather_object(names, rank)
         assert names == list(range(size))
@@ -237,6 +247,24 @@ def test_the_snippets_run():
 def test_compilers_run_and_a_device_mesh_selects_the_gpu():
     mesh = 'torch.distributed.device_mesh.init_device_mesh("cuda", (size,))'
     check_snippets(["compilers"], {"torch.cuda.set_device(gpu)": mesh})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", "use_orig_params=True, sync_module_states=True"])
+def test_fsdp1_runs_and_gets_no_finding(options):
+    edits = {
+        "ddp_model = DistributedDataParallel(model, device_ids=[gpu])": f"""
+            from torch.distributed.fsdp import FullyShardedDataParallel
+
+            ddp_model = model = FullyShardedDataParallel(model, device_id=gpu, {options})
+        """,
+        "if rank == 0:": "state = model.state_dict()\nif rank == 0:",
+        "torch.save(model.state_dict(),": "torch.save(state,",
+    }
+    Path("train.py").write_text(edited("classic", edits))
+    report = check_script("train.py", nodes=1)
+    assert report.exit_code == 0 and not report["findings"], str(report)
+    assert "same-data" in report["passed"] and "replicas-differ" not in report["passed"]
 
 
 @pytest.mark.slow

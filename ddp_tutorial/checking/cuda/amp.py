@@ -18,6 +18,12 @@ def simulate_mixed_precision(mode: KeepOnCpu) -> None:
         mode.allows_mixed_dtypes |= device_type == "cuda" and bool(is_enabled)
         original(context, device_type, *args, **kwargs)
 
+    @intercept(torch.nn.RNNBase, "check_input")
+    def check_input(original: Function, rnn: Any, input: torch.Tensor, batch_sizes: Any) -> None:
+        if mode.allows_mixed_dtypes and input.is_floating_point():
+            input = input.to(rnn.weight_ih_l0.dtype)
+        original(rnn, input, batch_sizes)
+
     @intercept(torch.amp.GradScaler, "__init__")
     def init(
         original: Function, scaler: Any, device: object = "cuda", *args: Any, **kwargs: Any

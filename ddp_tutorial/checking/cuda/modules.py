@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -52,6 +53,20 @@ def patch_modules_for_cpu(gpus: SimulatedGpus) -> None:
     @intercept(torch, "compile")
     def compile_eagerly(original: Function, model: Any = None, **kwargs: Any) -> Any:
         return original(model, backend="eager")
+
+
+def keep_fsdp_on_cpu(fsdp: ModuleType) -> None:
+    """FSDP1 needs to be told to use the CPU. FSDP2 follows its device mesh."""
+
+    @intercept(fsdp.FullyShardedDataParallel, "__init__")
+    def init(original: Function, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        call.arguments["device_id"] = torch.device("cpu")
+        if call.arguments.get("sync_module_states"):  # FSDP would insist on a GPU for this.
+            set_attributes(
+                fsdp._init_utils, _check_module_states_for_sync_module_states=lambda states: None
+            )
+        original(*call.args, **call.kwargs)
 
 
 def disable_graph_capture(optimizer: Optimizer, args: object, kwargs: object) -> None:

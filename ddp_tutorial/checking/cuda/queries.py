@@ -198,6 +198,11 @@ def mock_profilers() -> None:
     runtime = SimpleNamespace(**{name: always(0) for name in calls})
     mock_function(torch.cuda, "cudart", always(runtime))
 
+    @intercept(torch.profiler.profile, "__init__")
+    def profile(original: Function, profiler: Any, **kwargs: Any) -> None:
+        """A profiler needs at least one activity that this machine has."""
+        original(profiler, **{**kwargs, "activities": [torch.profiler.ProfilerActivity.CPU]})
+
 
 def mock_rng_functions(gpus: SimulatedGpus) -> None:
     """Track the CUDA seed. Random numbers really come from the CPU's RNG.

@@ -13,7 +13,8 @@ import torch.distributed.nn  # noqa: F401  Importing it after a group exists can
 
 from ddp_tutorial.checking.cuda.amp import simulate_mixed_precision
 from ddp_tutorial.checking.cuda.hub_kernels import HUB_KERNEL_USERS
-from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
+from ddp_tutorial.checking.cuda.modules import keep_fsdp_on_cpu, patch_modules_for_cpu
+from ddp_tutorial.checking.cuda.nccl import accept_nccl_calls
 from ddp_tutorial.checking.cuda.queries import mock_cuda_api
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
 from ddp_tutorial.checking.launchers import NODE_VARIABLE
@@ -67,7 +68,8 @@ class Instrumentation:
         mock_cuda_api(gpu_usage.gpus)
         patch_modules_for_cpu(gpu_usage.gpus)
         simulate_mixed_precision(mode)
-        on_import(HUB_KERNEL_USERS)
+        accept_nccl_calls()
+        on_import(HUB_KERNEL_USERS | {"torch.distributed.fsdp": keep_fsdp_on_cpu})
 
         force_local_rendezvous(recorder, int(os.environ[NODE_VARIABLE]), self.start_stall_detector)
         self.steps = StepHooks(

@@ -23,6 +23,10 @@ GROUP_TIMEOUT = timedelta(days=1)
 GPU_ONLY_ARGUMENTS = ("device_id", "pg_options")
 
 
+def name_of(group: Any) -> str:
+    return str(getattr(group or dist.group.WORLD, "group_name", ""))
+
+
 def force_local_rendezvous(recorder: Recorder, node: int, on_init: Callable[[], None]) -> None:
     file_store = dist.FileStore
 
@@ -38,6 +42,20 @@ def force_local_rendezvous(recorder: Recorder, node: int, on_init: Callable[[], 
         dist, TCPStore=shared_store, FileStore=shared_store, is_nccl_available=lambda: True
     )
     set_attributes(socket, gethostname=lambda: node_address(node))
+
+    nccl_backends: dict[str, str] = {}  # By group name: the backend, if it includes NCCL.
+
+    def note_backend(group: Any, backend: str | None) -> None:
+        if isinstance(group, dist.ProcessGroup) and "nccl" in (backend or ""):
+            nccl_backends[group.group_name] = str(backend)
+
+    @intercept(dist, "get_backend")
+    def get_backend(original: Function, group: Any = None) -> Any:
+        """Tell the script that it has NCCL. Libraries know better what gloo can do."""
+        backend = original(group)
+        if recorder.is_user_file(sys._getframe(2).f_code.co_filename):
+            return nccl_backends.get(name_of(group), backend)
+        return backend
 
     @intercept(dist, "init_process_group", distributed_c10d)
     def init_process_group(original: Function, *args: Any, **kwargs: Any) -> None:
@@ -60,6 +78,8 @@ def force_local_rendezvous(recorder: Recorder, node: int, on_init: Callable[[], 
         store = dist.PrefixStore(f"attempt {attempt}", store)
         original("gloo", store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
         hold_group_until_exit()
+        nccl_backends.clear()
+        note_backend(dist.group.WORLD, arguments.get("backend"))
         # Wait for all ranks, because one that exits at once would break a peer that is still
         # connecting.
         store.set(f"connected {rank}", "")
@@ -69,4 +89,6 @@ def force_local_rendezvous(recorder: Recorder, node: int, on_init: Callable[[], 
     def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(original).bind(*args, **kwargs).arguments
         kept = {name: value for name, value in arguments.items() if name not in GPU_ONLY_ARGUMENTS}
-        return original(**{**kept, "backend": "gloo", "timeout": GROUP_TIMEOUT})
+        group = original(**{**kept, "backend": "gloo", "timeout": GROUP_TIMEOUT})
+        note_backend(group, arguments.get("backend") or nccl_backends.get(name_of(None)))
+        return group

@@ -238,7 +238,7 @@ class StepHooks:
     def describe_step(
         self, optimizer: int, weights: list[Any], learning_rates: list[float]
     ) -> Step:
-        if not all(is_readable(weight) and not hasattr(weight, "_fqns") for weight in weights):
+        if not all(is_readable(weight) and not is_flattened(weight) for weight in weights):
             self.recorder.note("sharded")
             weights = []
         gradients = [self.gradients.get(weight) or GradientHistory() for weight in weights]
@@ -318,6 +318,11 @@ class StepHooks:
         self.by_address = {}  # The addresses may be reused for other tensors from now on.
         self.recorder.counts.steps += 1
         self.recorder.has_pending_gradients = False
+
+
+def is_flattened(weight: torch.Tensor) -> bool:
+    """Whether this is a flat parameter of FSDP1, or a view of one."""
+    return hasattr(weight, "_fqns") or getattr(weight, "_fsdp_flattened", False)
 
 
 def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
