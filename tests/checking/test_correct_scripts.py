@@ -25,6 +25,8 @@ DATA = {"same-data", "same-order"}
 TRAINING = STEPS | DATA
 SAVING = {"several-writers", "wrapped-checkpoint"}
 ONE_PROCESS = {"differs-from-one-process"}
+REDUCED = {"unreduced-metric"}
+DECIDED = {"divergent-decision"}
 NO_HANG = {"mismatched-collectives", "uneven-steps"}
 USUAL = TRAINING | SAVING | NO_HANG | {"wrong-gpu", "extra-sync"}
 
@@ -454,7 +456,7 @@ def test_sharding(base, edits, rules):
 @pytest.mark.slow
 def test_accelerate():
     require(find_spec("accelerate"), "accelerate")
-    assert_correct("accelerated", {}, TRAINING | ONE_PROCESS | {"several-writers"})
+    assert_correct("accelerated", {}, TRAINING | REDUCED | ONE_PROCESS | {"several-writers"})
 
 
 @pytest.mark.slow
@@ -465,12 +467,12 @@ def test_accelerate():
         (
             "templates/train_resumable.py",
             ["--epochs", "2"],
-            USUAL | {"evaluation-count", "schedule", "bad-resume"},
+            USUAL | DECIDED | {"evaluation-count", "schedule", "bad-resume"},
         ),
         (
             "templates/train_streaming.py",
             ["--epochs", "2"],
-            TRAINING | SAVING | {"evaluation-count", "schedule", "bad-resume"},
+            TRAINING | SAVING | DECIDED | {"evaluation-count", "schedule", "bad-resume"},
         ),
         ("04_multi_gpu.py", ["2"], TRAINING | {"several-writers"}),
         (
@@ -482,14 +484,16 @@ def test_accelerate():
     ids=["train_ddp", "train_resumable", "train_streaming", "04", "06"],
 )
 def test_the_courses_own_scripts(script, args, rules):
-    assert_clean(check_script(SCRIPTS / script, args), rules | ONE_PROCESS)
+    assert_clean(check_script(SCRIPTS / script, args), rules | ONE_PROCESS | REDUCED)
 
 
 def test_the_pretraining_template():
     Path("text.txt").write_text(" ".join(map(str, range(3000))))
     args = [*templates.TINY_GPT, "--text", "text.txt", "--accumulate", 2, "--steps", 100]
     report = check_script(SCRIPTS / "templates/train_lm.py", args)
-    assert_clean(report, USUAL | ONE_PROCESS | {"evaluation-count", "bad-resume"})
+    assert_clean(
+        report, USUAL | ONE_PROCESS | REDUCED | DECIDED | {"evaluation-count", "bad-resume"}
+    )
     assert not Path("runs").exists()
 
 
@@ -504,6 +508,6 @@ def test_the_fine_tuning_template():
     args = ["--model", model, "--data", data, "--batch-size", 2, "--accumulate", 2, "--out", "out"]
     report = check_script(SCRIPTS / "templates/finetune_lm.py", args, nodes=1)
     # Its epochs are in one list, which hides their ends and the length of a shortened run.
-    assert_clean(report, USUAL - {"same-order", "uneven-steps"} | {"bad-resume"})
+    assert_clean(report, USUAL - {"same-order", "uneven-steps"} | REDUCED | {"bad-resume"})
     assert sorted(Path("out").rglob("*")) == [Path("out/model"), Path("out/model/config.json")]
     assert Path("out/model/config.json").read_text() == "earlier"

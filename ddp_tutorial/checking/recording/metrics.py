@@ -46,10 +46,13 @@ MAX_EVENTS = 5000
 ROWS_TO_HASH = 4
 
 
-def module_of(frame: FrameType) -> str:
-    """Return the name of the frame's module, or of its caller's if that is pathlib."""
-    name = str(frame.f_globals.get("__name__"))
-    return module_of(frame.f_back) if name.startswith("pathlib") and frame.f_back else name
+def is_ignored_writer(frame: FrameType) -> bool:
+    """Look through the standard library, such as pathlib and shutil, for who wants the file."""
+    module = str(frame.f_globals.get("__name__"))
+    if f"{module}.".startswith(IGNORED_WRITERS):
+        return True
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names
+    return is_standard and frame.f_back is not None and is_ignored_writer(frame.f_back)
 
 
 def find_rows(view: object) -> tuple[int, range] | None:
@@ -142,7 +145,7 @@ class MetricHooks:
     ) -> Any:
         opened = original(file, mode, *args, **kwargs)
         is_written = set(mode) & set("wax+") and file != os.devnull
-        if is_written and not f"{module_of(sys._getframe(2))}.".startswith(IGNORED_WRITERS):
+        if is_written and not is_ignored_writer(sys._getframe(2)):
             self.files.add(opened)
             self.record_sharing("a file")
         return opened
