@@ -47,16 +47,19 @@ def split_evaluations(run: Run) -> list[SplitEvaluation]:
     found = list(split_tensors(run))
     for passes in run.evaluations:
         shares = [samples_of(rank, loader_pass) for rank, loader_pass in zip(run.ranks, passes)]
-        if len({loader_pass.fingerprint for loader_pass in passes}) == 1 and are_parts(shares):
+        is_one_dataset = len({loader_pass.fingerprint for loader_pass in passes}) == 1
+        if is_one_dataset and are_parts(shares, passes[0].batch_size or 1):
             data = passes[0].location, passes[0].created_at, passes[0].fingerprint
             found.append(SplitEvaluation(data, passes))
     return found
 
 
-def are_parts(shares: list[set[int]]) -> bool:
-    """Whether the sets are disjoint, apart from the padding that a sampler adds."""
+def are_parts(shares: list[set[int]], batch_size: int = 1) -> bool:
+    """Whether the sets are disjoint, apart from padding, which may fill the last batches."""
     distinct = len(set().union(*shares))
-    has_only_padding = sum(map(len, shares)) < distinct + len(shares)
+    has_only_padding = sum(map(len, shares)) < distinct + min(
+        len(shares) * batch_size, distinct / 2
+    )
     return all(shares) and max(map(len, shares)) < distinct and has_only_padding
 
 

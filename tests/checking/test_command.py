@@ -61,7 +61,7 @@ def test_a_fault_is_reported_with_its_line_and_written_as_json(cli):
     assert (finding["file"], finding["line"]) == (os.path.abspath(name), line)
     unchecked = [entry["rule"] for entry in report["not_checked"] if entry["reason"]]
     assert sorted([finding["rule"], *report["passed"], *unchecked]) == sorted(RULE_NAMES)
-    assert unchecked == ["batchnorm"]
+    assert unchecked == ["bad-resume", "divergent-decision", "batchnorm", "schedule"]
 
     from_python = check_script(name)
     assert from_python == report

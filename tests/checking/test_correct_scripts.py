@@ -508,6 +508,6 @@ def test_the_fine_tuning_template():
     args = ["--model", model, "--data", data, "--batch-size", 2, "--accumulate", 2, "--out", "out"]
     report = check_script(SCRIPTS / "templates/finetune_lm.py", args, nodes=1)
     # Its epochs are in one list, which hides their ends and the length of a shortened run.
-    assert_clean(report, USUAL - {"same-order", "uneven-steps"} | REDUCED | {"bad-resume"})
+    assert_clean(report, USUAL - {"same-order", "uneven-steps"} | DECIDED | {"bad-resume"})
     assert sorted(Path("out").rglob("*")) == [Path("out/model"), Path("out/model/config.json")]
     assert Path("out/model/config.json").read_text() == "earlier"
