@@ -43,7 +43,7 @@ HARDWARE = {
     "is_multi_gpu_board": 0,
     "gcnArchName": GPU_NAME,
 }
-CONSTANT_RESULTS = {
+CONSTANT_RESULTS: dict[str, object] = {
     **dict.fromkeys(("memory_allocated", "max_memory_allocated"), ALLOCATED),
     **dict.fromkeys(("memory_reserved", "max_memory_reserved", "device_memory_used"), RESERVED),
     **dict.fromkeys(("memory_cached", "max_memory_cached"), RESERVED),
