@@ -128,7 +128,11 @@ class Comparison:
             holds_low_floor = not horizon.rebounds and horizon.floor <= LOW_FLOOR
             # A few early drops are a common design, unless they are over almost at once.
             is_early = horizon.step <= steps / (3 if horizon.is_gradual else 50)
-            if cause or (holds_low_floor and is_early):
+            # A cosine may be meant as a cycle, if the run has many or ends at a turning point.
+            half_cycles = steps / horizon.step
+            may_be_cycle = half_cycles > 8 or abs(half_cycles - round(half_cycles)) < 0.1
+            overruns = horizon.rebounds and not may_be_cycle
+            if cause or overruns or (holds_low_floor and is_early):
                 what = f"is at its floor, {horizon.floor:.2g} times its peak,"
                 if horizon.floor < NEGLIGIBLE:
                     what = "is practically zero" if horizon.floor else "is zero"
