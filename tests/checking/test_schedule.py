@@ -127,6 +127,12 @@ def test_a_schedule_that_does_not_fit_is_reported(make_scheduler, length, words)
     exponential=(build(lr.ExponentialLR, 0.7), PER_EPOCH, Passed),
     a_cosine_per_epoch=(build(lr.CosineAnnealingLR, BATCHES), PER_STEP, NotChecked),
     whole_cosines=(build(lr.CosineAnnealingLR, EPOCHS // 5), PER_EPOCH, NotChecked),
+    fixed_length_on_little_data=(linear(200), RunLength(48, 48, 3), NotChecked),
+    warm_up_beyond_the_end=(
+        build(lr.LambdaLR, lambda step: step / 192 if step < 192 else 0),
+        RunLength(48, 48, 3),
+        NotChecked,
+    ),
     short_trial=(linear(7 * STEPS), PER_STEP, NotChecked),
     short_trial_in_epochs=(build(lr.CosineAnnealingLR, RANKS * EPOCHS), PER_EPOCH, NotChecked),
     still_warming_up=(build(lr.LinearLR, 0.01, total_iters=9 * STEPS), PER_STEP, NotChecked),

@@ -80,6 +80,12 @@ def follows(curve: Curve, ticks: list[ScheduleTick]) -> bool:
     return True
 
 
+def looks_typed(step: int) -> bool:
+    """A length such as 2,500 was not computed, so it is near a multiple of the run by chance."""
+    # OneCycleLR's last step is one less than its length.
+    return any(each % 50 == 0 and len(str(each).rstrip("0")) <= 2 for each in (step, step + 1))
+
+
 @dataclass
 class Comparison:
     """A schedule, and the run that it is used for."""
@@ -182,7 +188,7 @@ class Comparison:
         """Any short trial stops before its schedule does, so report only a telling ratio."""
         length = self.length
         steps, updates = length.scheduler_steps, length.updates
-        if not updates:
+        if not (updates and horizon.is_gradual):  # A sudden drop may be the end of a fixed warm-up.
             return None
         evidence = (
             f"The schedule lasts {horizon.step:,} steps, but the run steps it only about "
@@ -199,7 +205,9 @@ class Comparison:
             (micro_batches, "the number of micro-batches in a step"),
             (ranks * micro_batches, "the ranks times the micro-batches in a step"),
         ):
-            if factor > 1 and self.is_about(horizon, steps, factor):
+            is_exact = abs(horizon.step - factor * steps) <= 1
+            is_close = self.is_about(horizon, steps, factor) and not looks_typed(horizon.step)
+            if factor > 1 and (is_exact or is_close):
                 cause = f"It is {factor} times too long, and {factor} is {meaning}."
                 return Finding(WARNING, self.location, f"{evidence} {cause}", FIX_TOO_LONG)
         return None
