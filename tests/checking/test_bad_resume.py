@@ -87,6 +87,11 @@ FAULTY = {
         },
         "strict=False hides that",
     ),
+    "wrapper_keys_are_rejected": (
+        "resumable",
+        {'"model": model.': '"model": ddp_model.'},
+        "could not load its own last.pt",
+    ),
     "epoch_restarts_in_a_shortened_run": (
         "resumable",
         LONG_EPOCHS | {LOAD_EPOCH: ""},

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import textwrap
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from ddp_tutorial.checking.events import (
     CheckpointLoaded,
     CheckpointSaved,
     FileLookup,
+    ScriptEnded,
     StateSaved,
     Step,
     TrainingState,
@@ -44,6 +46,12 @@ LESSON = "06"
 ADVICE = 'Pass the arguments that make it resume, as in --resume-args "--resume {}"'
 EXACT, ROUNDED = 1e-6, 2e-2  # Relative errors. A checkpoint may be stored in 16 bits.
 MAX_SIDECAR_BYTES = 100_000
+# load_state_dict's error, if its first missing and unexpected keys differ only by `module.`.
+WRAPPER_MISMATCH = re.compile(
+    r'Missing key\(s\) in state_dict: "(?:module\.([^"]+)".*Unexpected key\(s\) in state_dict: "\1"'
+    r'|([^"]+)".*Unexpected key\(s\) in state_dict: "module\.\2")',
+    re.DOTALL,
+)
 WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d{1,18}(?!\.?\d)")
 
 
@@ -82,7 +90,8 @@ def check(run: Run) -> Verdict:
         if resumed.world_size != run.world_size or not all(
             rank.events_of(TrainingState) and rank.events_of(Step) for rank in resumed.ranks
         ):
-            return NotChecked(f"run again after a save, {why_no_step(resumed)}")
+            unchecked = NotChecked(f"run again after a save, {why_no_step(resumed)}")
+            return find_rejected_keys(resumed, written) or unchecked
         return Comparison(run, resumed, written).verdict(advice)
 
 
@@ -109,6 +118,21 @@ def looked_for(run: Run, written: set[Path]) -> bool:
     return False
 
 
+def find_rejected_keys(resumed: Run, written: set[Path]) -> Finding | None:
+    """Any other crash may come from the checker, or from the wrong --resume-args."""
+    for log in resumed.logs.by_pid.values():
+        load, end = log.last_event(CheckpointLoaded), log.last_event(ScriptEnded)
+        if load and end and Path(load.path) in written and WRAPPER_MISMATCH.search(end.error):
+            evidence = (
+                f"The script was run again after a save, and could not load its own "
+                f"{display_path(load.path)}: only one of the saved state dict and the model has "
+                "keys that start with `module.`."
+            )
+            fix = "Save and load the unwrapped model, ddp_model.module."
+            return Finding(FAULT, load.location, evidence, fix)
+    return None
+
+
 def why_no_step(resumed: Run) -> str:
     if resumed.stop_reason is StopReason.TIMEOUT:
         return "it took no step before --timeout"
@@ -118,7 +142,7 @@ def why_no_step(resumed: Run) -> str:
         end, who = errors[0]
         output = resumed.output_tail[-1:] if end.error.startswith("SystemExit") else []
         message = " ".join([end.error, *output]).rstrip(".")
-        return f"{who} stopped with {' '.join(message.split())[:300]}"
+        return f"{who} stopped with {textwrap.shorten(message, 300)}"
     return "it took no step"
 
 
