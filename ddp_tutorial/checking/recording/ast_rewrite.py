@@ -173,7 +173,7 @@ class Rewriter(ast.NodeTransformer):
 
 
 def compile_for_checking(text: str | bytes, filename: str, runtime: Runtime) -> CodeType:
-    tree = compile(text, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    tree: Any = compile(text, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     source = SourceFile(tree, filename)
     runtime.call_graph.add(source)
     conditions = ConditionRewriter(tree, filename)

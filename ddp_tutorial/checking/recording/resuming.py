@@ -234,7 +234,7 @@ def is_optimizer_state(part: object) -> bool:
 def project_floats(tensors: list[torch.Tensor]) -> np.ndarray:
     # torch cannot sum 8-bit floats.
     floats = [each for each in tensors if each.is_floating_point() and each.element_size() > 1]
-    return project_all(list(filter(is_readable, floats)))
+    return project_all([each for each in floats if is_readable(each)])
 
 
 def project_state(optimizer: Optimizer) -> np.ndarray:

@@ -44,11 +44,12 @@ class SchedulerHooks:
         for name, wrapper in (("__init__", self.build), ("step", self.step)):
             if name in vars(cls):
                 intercept(cls, name)(wrapper)
-        for subclass in cls.__subclasses__():
+        subclasses: list[type] = cls.__subclasses__()
+        for subclass in subclasses:
             self.patch(subclass)
 
     def patch_subclass(self, cls: Any, **kwargs: Any) -> None:
-        super(LRScheduler, cls).__init_subclass__(**kwargs)
+        super(LRScheduler, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
         self.patch(cls)
 
     @property
