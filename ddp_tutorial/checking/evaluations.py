@@ -125,11 +125,19 @@ def metrics_of(rank: EventLog, start: Start) -> list[MetricComputed]:
 
 def other_means(run: Run, evaluation: SplitEvaluation) -> str | None:
     """Return how a rank may have passed on its results without a collective."""
+    # Weights that rank 0 saves to the same file overwrite a rank's own, and so combine nothing.
+    overwritten = {
+        save.path
+        for save in run.ranks[0].events_of(CheckpointSaved)
+        if save.has_wrapper_keys is not None
+    }
     for rank, start in zip(run.ranks, evaluation.starts):
         means = ["a file" for metric in metrics_of(rank, start) if metric.has_open_file]
         for event in events_after(rank, start):
-            if isinstance(event, DataShared | CheckpointSaved):
-                means.append(event.means if isinstance(event, DataShared) else "a file")
+            if isinstance(event, DataShared):
+                means.append(event.means)
+            elif isinstance(event, CheckpointSaved) and event.path not in overwritten:
+                means.append("a file")
         for each in means:
             if rank.rank or each != "a file":  # Rank 0 writes files in any case.
                 return each

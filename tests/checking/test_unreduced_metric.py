@@ -1,5 +1,7 @@
 """The rule unreduced-metric."""
 
+import pytest
+
 from support.checking import check_edited, parametrize_cases
 
 RULE = "unreduced-metric"
@@ -34,6 +36,14 @@ def test_faulty_scripts(base, edits):
     assert found == [(RULE, "warning")], str(report)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_that_every_rank_writes_does_not_hide_the_finding():
+    edits = NO_DECISIONS | {REDUCE: "", "if val_loss < best_loss and rank == 0:": "if True:"}
+    _, report = check_edited("validated", edits)
+    found = [finding["rule"] for finding in report["findings"]]
+    assert found == ["several-writers", RULE], str(report)
+
+
 GATHERED = {REDUCE: "dist.all_gather_object([None, None], totals)"}
 AT_THE_END = {
     REDUCE: "history.append(totals)",
@@ -47,6 +57,7 @@ THROUGH_FILES = {
         dist.barrier()
     """
 }
+THROUGH_SAVES = {REDUCE: 'torch.save({"totals": totals}, f"totals-{dist.get_rank()}.pt")'}
 THROUGH_A_STORE = {
     REDUCE: "dist.distributed_c10d._get_default_store().add('count', int(totals[1]))"
 }
@@ -75,6 +86,7 @@ PREDICTIONS = {
         "through_a_store": (THROUGH_A_STORE, "through a store"),
         "at_the_end": (AT_THE_END, "passed"),
         "through_files": (THROUGH_FILES, "through a file"),
+        "through_saves": (THROUGH_SAVES, "through a file"),
         "predictions": (PREDICTIONS, "no metric was seen"),
     },
     quick=[],
