@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_tutorial.checking.events import LoopRun, Schedule, ScheduleForecast, ScheduleTick
 from ddp_tutorial.checking.lr_curve import Curve
-from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.run_limits import is_under_comparison, read_exits, trainer_plan
 
@@ -37,8 +37,13 @@ class SchedulerHooks:
         # For each optimizer that has a scheduler, the count of backward passes at its last step.
         self.backwards: dict[int, int] = {}
         self.patch(LRScheduler)
-        LRScheduler.__init_subclass__ = classmethod(self.patch_subclass)  # type: ignore[assignment,method-assign,unused-ignore]
         register_optimizer_step_post_hook(self.after_optimizer_step)
+
+        def patch_subclass(cls: Any, /, **kwargs: Any) -> None:
+            super(LRScheduler, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
+            self.patch(cls)
+
+        set_attributes(LRScheduler, __init_subclass__=classmethod(patch_subclass))
 
     def patch(self, cls: type) -> None:
         for name, wrapper in (("__init__", self.build), ("step", self.step)):
@@ -47,10 +52,6 @@ class SchedulerHooks:
         subclasses: list[type] = cls.__subclasses__()
         for subclass in subclasses:
             self.patch(subclass)
-
-    def patch_subclass(self, cls: Any, **kwargs: Any) -> None:
-        super(LRScheduler, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
-        self.patch(cls)
 
     @property
     def is_recording(self) -> bool:
