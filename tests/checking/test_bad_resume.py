@@ -234,6 +234,19 @@ def test_a_script_that_never_looks_for_its_checkpoint_is_not_run_again(monkeypat
 
 
 @pytest.mark.slow
+def test_the_advice_names_a_checkpoint_that_is_a_folder():
+    edits = BY_FLAG | {
+        'os.replace("last.tmp", "last.pt")': """
+            os.mkdir(f"epoch-{next_epoch}")
+            os.replace("last.tmp", f"epoch-{next_epoch}/weights.pt")
+            torch.save(torch.get_rng_state(), f"epoch-{next_epoch}/rng_state.pt")
+        """
+    }
+    _, reason = check("resumable", edits)
+    assert '--resume-args "--resume epoch-1"' in reason
+
+
+@pytest.mark.slow
 def test_resume_args_may_name_a_checkpoint_that_is_later_deleted():
     edits = BY_FLAG | {
         LOAD_OPTIMIZER: "",

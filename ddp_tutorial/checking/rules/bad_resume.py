@@ -72,6 +72,9 @@ def check(run: Run) -> Verdict:
         )
     written = files_written_in_training(run)
     example = next((path for path in reversed(paths) if Path(path) in written), paths[-1])
+    folder = Path(example).parent
+    if re.search(r"[-_]\d+$", folder.name) and sum(path.parent == folder for path in written) > 1:
+        example = str(folder)  # The checkpoint is a numbered folder, such as checkpoint-500.
     advice = ADVICE.format(display_path(example))
     if run.plan.resume_args is None and not looked_for(run, written):
         return NotChecked(f"the script does not look for its checkpoint. {advice}")
