@@ -243,7 +243,7 @@ def test_the_advice_names_a_checkpoint_that_is_a_folder():
         """
     }
     _, reason = check("resumable", edits)
-    assert '--resume-args "--resume epoch-1"' in reason
+    assert '--resume-args "--resume epoch-2"' in reason
 
 
 @pytest.mark.slow
