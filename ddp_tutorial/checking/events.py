@@ -135,6 +135,14 @@ class MetricComputed:
     has_open_file: bool  # True if a file other than a log is open for writing.
 
 
+@dataclass
+class MetricsCounted:
+    """Without gradients, the script computed this many different numbers from one batch."""
+
+    loader_pass: int | None
+    count: int
+
+
 @dataclass(eq=False)
 class SliceEvaluated:
     """The model ran without gradients on a slice of a tensor, such as `inputs[rank::size]`."""

@@ -17,6 +17,12 @@ LOADER = "DataLoader(val_set, 8, sampler=DistributedSampler(val_set, shuffle=Fal
 SLICES = "[part[rank::2] for part in val_set.tensors]"
 NO_LOADER = {LOADER: f"list(zip(*(part.split(8) for part in {SLICES})))"}
 SLICED_DATASET = {LOADER: f"DataLoader(TensorDataset(*{SLICES}), 8)"}
+OWN_RANDOM_SPLIT = {
+    "make_data(64), make_data(32)": (
+        "torch.utils.data.random_split(make_data(96), [80, 16], "
+        "torch.Generator().manual_seed(rank))"
+    )
+}
 ONLY_PRINTED = {'self.log("Validation loss",': 'print("Validation loss",'}
 
 
@@ -44,6 +50,21 @@ def test_a_checkpoint_that_every_rank_writes_does_not_hide_the_finding():
     assert found == ["several-writers", RULE], str(report)
 
 
+@pytest.mark.slow
+def test_a_random_split_on_each_rank_does_not_hide_the_finding():
+    _, report = check_edited("validated", NO_DECISIONS | OWN_RANDOM_SPLIT | {REDUCE: ""})
+    assert RULE in [finding["rule"] for finding in report["findings"]], str(report)
+
+
+OWN_ACCURACY = {
+    'totals[0] += nn.functional.cross_entropy(model(inputs), labels, reduction="sum")': """
+        outputs = model(inputs)
+        totals[0] += nn.functional.cross_entropy(outputs, labels, reduction="sum")
+        correct = (outputs.argmax(dim=1) == labels).sum()
+    """
+}
+BOTH_REDUCED = OWN_ACCURACY | {REDUCE: f"{REDUCE}\ndist.all_reduce(correct)"}
+THROUGH_SAVED_TENSORS = {REDUCE: 'torch.save({"totals": totals}, f"{dist.get_rank()}.pt")'}
 GATHERED = {REDUCE: "dist.all_gather_object([None, None], totals)"}
 AT_THE_END = {
     REDUCE: "history.append(totals)",
@@ -79,6 +100,9 @@ PREDICTIONS = {
 @parametrize_cases(
     "edits, outcome",
     {
+        "own_accuracy": (OWN_ACCURACY, "computes 2 numbers from a batch but all-reduces only 1"),
+        "both_reduced": (BOTH_REDUCED, "passed"),
+        "through_saved_tensors": (THROUGH_SAVED_TENSORS, "through a file"),
         "gathered": (GATHERED, "passed"),
         "no_loader": (NO_LOADER, "passed"),
         "whole_tensor": ({LOADER: "[val_set[4:]]", REDUCE: ""}, "no evaluation was seen"),
@@ -91,7 +115,7 @@ PREDICTIONS = {
     },
     quick=[],
 )
-def test_correct_scripts(edits, outcome):
+def test_scripts_without_a_finding(edits, outcome):
     _, report = check_edited("validated", NO_DECISIONS | edits)
     assert report["findings"] == [] and report.exit_code == 0, str(report)
     reasons = {entry["rule"]: entry["reason"] for entry in report["not_checked"]}

@@ -102,7 +102,9 @@ class CollectiveHooks:
         with self.single_collective(name, arguments.get("group"), contents, may_combine):
             result = original(*args, **kwargs)
         is_reduction = contents and name != "broadcast" and not arguments.get("async_op")
-        is_recorded = self.recorder.counts.collectives <= MAX_RECORDED_COLLECTIVES
+        # A torch function mode dispatches the call again, inside the first one.
+        is_inside = getattr(self.thread, "is_inside", False)
+        is_recorded = not is_inside and self.recorder.counts.collectives <= MAX_RECORDED_COLLECTIVES
         if (
             is_reduction
             and is_recorded

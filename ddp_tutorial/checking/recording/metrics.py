@@ -19,8 +19,9 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, TensorDataset
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
-from ddp_tutorial.checking.events import DataShared, MetricComputed, SliceEvaluated
+from ddp_tutorial.checking.events import DataShared, MetricComputed, MetricsCounted, SliceEvaluated
 from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.recording.conditions import as_number
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.tensor_summaries import (
     as_bytes,
@@ -29,7 +30,7 @@ from ddp_tutorial.checking.recording.tensor_summaries import (
     tensors_in,
 )
 
-REDUCTIONS = (
+REDUCTIONS: tuple[Function, ...] = (
     *(torch.sum, torch.Tensor.sum, torch.mean, torch.Tensor.mean),
     *(torch.count_nonzero, torch.Tensor.count_nonzero),
     *(functional.cross_entropy, functional.kl_div, functional.cosine_similarity),
@@ -43,6 +44,7 @@ IGNORED_WRITERS = (
     *("subprocess.", "multiprocessing.", "ddp_tutorial.checking."),
 )
 MAX_EVENTS = 5000
+MAX_METRICS = 8
 ROWS_TO_HASH = 4
 
 
@@ -77,6 +79,8 @@ class MetricHooks:
     def __init__(self, recorder: Recorder, mode: KeepOnCpu) -> None:
         self.recorder = recorder
         self.recorded: set[Hashable] = set()
+        self.batch = 0
+        self.batch_metrics: set[float | None] = set()
         self.files: weakref.WeakSet[Any] = weakref.WeakSet()
         for function in REDUCTIONS:
             mode.observers[function] = partial(self.reduced, mode.observers.get(function))
@@ -133,6 +137,22 @@ class MetricHooks:
             recorder.write(
                 MetricComputed(recorder.loader_pass, result.requires_grad, has_open_file)
             )
+        if result.numel() == 1 and not torch.is_grad_enabled():
+            self.count_metric(result)
+
+    def count_metric(self, result: torch.Tensor) -> None:
+        """Count a batch's distinct values, so that `loss.mean()` is not a second metric."""
+        recorder = self.recorder
+        if self.batch != recorder.counts.forwards:
+            self.batch, self.batch_metrics = recorder.counts.forwards, set()
+        if recorder.in_forward:  # Only the model's last result can be its loss.
+            self.batch_metrics = {as_number(result)} if result.is_floating_point() else set()
+        else:
+            self.batch_metrics.add(as_number(result))
+        count = len(self.batch_metrics)
+        key = "count", recorder.counts.steps, recorder.loader_pass, count
+        if 1 < count <= MAX_METRICS and self.is_first(key):
+            recorder.write(MetricsCounted(recorder.loader_pass, count))
 
     def record_sharing(self, means: str) -> None:
         counts = self.recorder.counts

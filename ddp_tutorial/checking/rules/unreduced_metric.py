@@ -15,13 +15,27 @@ from ddp_tutorial.checking.evaluations import (
     may_combine,
     metrics_of,
     other_means,
+    samples_of,
     split_evaluations,
     until_next_step,
 )
 from ddp_tutorial.checking.event_logs import EventLog
-from ddp_tutorial.checking.events import Collective, LoaderPass
+from ddp_tutorial.checking.events import (
+    Collective,
+    LoaderPass,
+    MetricComputed,
+    MetricsCounted,
+    ReducedValues,
+)
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.checking.verdicts import (
+    WARNING,
+    Finding,
+    NotChecked,
+    Passed,
+    Verdict,
+    format_location,
+)
 
 LESSON = "04"
 FIX = (
@@ -47,7 +61,7 @@ def check_repeated(run: Run, evaluations: list[SplitEvaluation]) -> Verdict:
     for evaluation in evaluations:
         at_once = until_next_step(events_after(rank, evaluation.starts[0]))
         if any(not call.in_forward for call in combining_calls(rank, first, at_once)):
-            return Passed()
+            return check_coverage(run, evaluation, at_once)
     if combining_calls(rank, first, events_after(rank, last)) or has_unrecorded_communication(run):
         return NotChecked("the ranks communicate in ways that may combine their evaluations")
     if means := other_means(run, evaluations[-1]):
@@ -66,14 +80,48 @@ def check_repeated(run: Run, evaluations: list[SplitEvaluation]) -> Verdict:
     return Finding(WARNING, last.location, evidence, FIX)
 
 
+def check_coverage(run: Run, evaluation: SplitEvaluation, events: list[Any]) -> Verdict:
+    """Too few values prove no mistake: the script may add its metrics up, or discard one."""
+    if any(not call.contents for call in filter(may_combine, events)):
+        return Passed()  # A gather may hold any number of results.
+    by_batch: list[list[float]] = [[]]  # The script may all-reduce after every batch.
+    computed, unseen, has_reduced = 0, 0, False
+    for event in events:
+        if isinstance(event, MetricComputed) and event.loader_pass is not None:
+            by_batch.append([])
+        elif isinstance(event, MetricsCounted) and not (has_reduced and event.loader_pass is None):
+            computed = max(computed, event.count)
+        elif isinstance(event, ReducedValues):
+            by_batch[-1] += event.values
+            unseen -= 1
+        elif may_combine(event):
+            has_reduced = True
+            unseen += 1
+    samples = count_samples(run, evaluation)  # It is often all-reduced too, and is no metric.
+    reduced = max(len(values) - (samples in values) for values in by_batch)
+    if unseen > 0 or reduced >= computed:  # A large tensor's values are not recorded.
+        return Passed()
+    return NotChecked(
+        f"the evaluation at {format_location(evaluation.starts[0].location)} computes {computed} "
+        f"numbers from a batch but all-reduces only {reduced}, so a metric may be left out"
+    )
+
+
+def count_samples(run: Run, evaluation: SplitEvaluation) -> int | None:
+    pairs = zip(run.ranks, evaluation.starts)
+    shares = [samples_of(rank, start) for rank, start in pairs if isinstance(start, LoaderPass)]
+    return sum(map(len, shares)) or None
+
+
 def is_trained_on(run: Run, evaluation: LoaderPass) -> bool:
-    if not run.epochs or evaluation.indices is None:
+    """Look at rank 0 alone: the others hold its test samples if each made its own random split."""
+    if evaluation.indices is None:
         return False
     return any(
         each.fingerprint == evaluation.fingerprint
         and each.indices is not None
         and np.isin(evaluation.indices, each.indices).any()
-        for each in run.epochs[0]
+        for each in (passes[0] for passes in run.epochs)
     )
 
 
