@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ddp_tutorial import check_script
-from ddp_tutorial.checking.events import LoaderPass, Step
+from ddp_tutorial.checking.events import LoaderPass, ScriptEnded, Step
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.plan import Plan, Truncation
 from ddp_tutorial.checking.recording.forwards import MAX_RECORDED_STEPS
@@ -295,3 +295,19 @@ def test_the_readme_shows_a_real_report():
     Path("train.py").write_text(template.replace("sampler.set_epoch(epoch)", "pass"))
     finding_and_lists = str(check_script("train.py")).rpartition("\n\n")[0]
     assert finding_and_lists in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_spawned_rank_that_has_exited_keeps_its_error():
+    edits = {
+        "dist.destroy_process_group()": "raise KeyError('lost')",
+        "mp.spawn(worker, args=(gpus,), nprocs=gpus)": """
+            for process in mp.spawn(worker, args=(gpus,), nprocs=gpus, join=False).processes:
+                process.join()
+        """,
+    }
+    script = Path("train.py").absolute()
+    script.write_text(edited("spawned", edits))
+    with record_run(Plan(script, (), 1, 2, "python", 120)) as run:
+        errors = [rank.events_of(ScriptEnded) for rank in run.ranks]
+        assert any(errors) and all("lost" in end.error for ends in errors for end in ends)

@@ -60,6 +60,7 @@ class Instrumentation:
     def __init__(self, scratch: ScratchDir) -> None:
         self.recorder = recorder = Recorder(scratch.plan(), scratch)
         self.stall_detector_pid = 0
+        self.failed_pid = 0
         sys.dont_write_bytecode, tempfile.tempdir = True, None
         hide_real_gpus()
 
@@ -101,6 +102,10 @@ class Instrumentation:
             report_stalls(self.recorder)
 
     def finish(self, error: BaseException | None = None) -> None:
+        if self.failed_pid == os.getpid():  # A spawned process gets here again, as Python exits.
+            return
+        if error:
+            self.failed_pid = os.getpid()
         self.steps.detect_manual_update()
         if error and is_incompatibility(error):
             record_incompatibility(self.recorder, error)
