@@ -37,6 +37,10 @@ COUNTS_STEPS = LONG_EPOCHS | {
     "optimizer.step()": "optimizer.step()\nstep += 1",
     "save(epoch + 1)": "save(step)",
 }
+SAVES_ARGS = {
+    "import os": "import argparse\nimport os",
+    '"epoch": next_epoch}': '"epoch": next_epoch, "args": argparse.Namespace()}',
+}
 
 
 def check(base, edits, **options):
@@ -90,7 +94,26 @@ FAULTY = {
     "wrapper_keys_are_rejected": (
         "resumable",
         {'"model": model.': '"model": ddp_model.'},
-        "could not load its own last.pt",
+        "could not resume from its own last.pt: only one",
+    ),
+    "checkpoint_holds_an_object": (
+        "resumable",
+        SAVES_ARGS,
+        "it holds an object of argparse.Namespace",
+    ),
+    "number_is_used_as_a_tensor": (
+        "resumable",
+        {LOAD_EPOCH: 'first_epoch = saved["epoch"].item()'},
+        "'int' object has no attribute 'item'",
+    ),
+    "rate_is_an_epoch_ahead": (
+        "resumable",
+        {
+            STEP_LR: "ExponentialLR(optimizer, 0.5)",
+            LOAD_EPOCH: f"{LOAD_EPOCH}\noptimizer.param_groups[0]['lr'] *= 0.5",
+            LOOP: "for epoch in range(first_epoch, 4):",
+        },
+        "was 0.0125 instead of 0.025, as in the epoch after",
     ),
     "epoch_restarts_in_a_shortened_run": (
         "resumable",
@@ -193,6 +216,43 @@ CORRECT = {
             """
         },
         "passed",
+    ),
+    "refused_load_is_tried_again": (
+        "resumable",
+        SAVES_ARGS
+        | {
+            'saved = torch.load("last.pt")': """
+                try:
+                    saved = torch.load("last.pt")
+                except Exception:
+                    saved = torch.load("last.pt", weights_only=False)
+            """
+        },
+        "passed",
+    ),
+    "placeholder_outlasts_a_shortened_epoch": (
+        "resumable",
+        LONG_EPOCHS
+        | {
+            "first_epoch = 0": "first_epoch = last_labels = seen = 0",
+            "optimizer.step()": """
+                optimizer.step()
+                seen += 1
+                last_labels = labels if seen > 1000 else last_labels
+            """,
+            '"epoch": next_epoch}': '"epoch": next_epoch, "labels": last_labels}',
+            LOAD_EPOCH: f'{LOAD_EPOCH}\nlast_labels = saved["labels"].cpu()',
+        },
+        "stopped with AttributeError",
+    ),
+    "rate_is_lowered_on_purpose": (
+        "resumable",
+        {
+            STEP_LR: "ExponentialLR(optimizer, 0.5)",
+            LOAD_EPOCH: f"{LOAD_EPOCH}\noptimizer.param_groups[0]['lr'] *= 0.3",
+            LOOP: "for epoch in range(first_epoch, 4):",
+        },
+        "may be intended",
     ),
     "fine_tuning": (
         "resumable",

@@ -9,6 +9,7 @@ import copy
 import fcntl
 import json
 import os
+import pickle
 import shutil
 import sys
 import threading
@@ -85,8 +86,16 @@ class ResumeHooks:
                 recorder.write(FileLookup(name, is_listing=function in LISTINGS))
 
     def torch_load(self, original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
-        contents = original(f, *args, **kwargs)
-        path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
+        try:
+            contents = original(f, *args, **kwargs)
+        except pickle.UnpicklingError:
+            self.record_load(f, None)
+            raise
+        self.record_load(f, contents)
+        return contents
+
+    def record_load(self, file: Any, contents: object) -> None:
+        path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
         is_resuming = self.recorder.plan.files_from and not self.recorder.counts.steps
         if is_resuming and isinstance(path, str | os.PathLike) and not self.recorder.in_fetch:
             with self.overlay.bypassed():
@@ -100,7 +109,6 @@ class ResumeHooks:
                     has_counter=any(type(part) is int for part in parts),
                 )
             )
-        return contents
 
     def load_state_dict(
         self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any

@@ -1,5 +1,6 @@
 """Run again after a save, some rank lacks part of the saved state, or an old order comes back."""
 
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ from ddp_tutorial.checking.resumed_data import (
     BATCHES_TO_COMPARE,
     Position,
     ResumedData,
+    epoch_of,
     locate_in_data,
 )
 from ddp_tutorial.checking.run import Run
@@ -51,6 +53,11 @@ WRAPPER_MISMATCH = re.compile(
     r'Missing key\(s\) in state_dict: "(?:module\.([^"]+)".*Unexpected key\(s\) in state_dict: "\1"'
     r'|([^"]+)".*Unexpected key\(s\) in state_dict: "module\.\2")',
     re.DOTALL,
+)
+# torch.load's error, unless the class that it refuses is the checker's own.
+REFUSED_CLASS = re.compile(r"Unsupported global: GLOBAL (?!ddp_tutorial\.checking)(\S+)")
+NUMBER_AS_TENSOR = re.compile(
+    r"AttributeError: '(?:float|int)' object has no attribute '(?:to|cuda|cpu|item)'"
 )
 WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d{1,18}(?!\.?\d)")
 
@@ -94,7 +101,7 @@ def check(run: Run) -> Verdict:
             rank.events_of(TrainingState) and rank.events_of(Step) for rank in resumed.ranks
         ):
             unchecked = NotChecked(f"run again after a save, {why_no_step(resumed)}")
-            return find_rejected_keys(resumed, written) or unchecked
+            return find_failed_load(run, resumed, written) or unchecked
         return Comparison(run, resumed, written).verdict(advice)
 
 
@@ -121,19 +128,44 @@ def looked_for(run: Run, written: set[Path]) -> bool:
     return False
 
 
-def find_rejected_keys(resumed: Run, written: set[Path]) -> Finding | None:
+def find_failed_load(first: Run, resumed: Run, written: set[Path]) -> Finding | None:
     """Any other crash may come from the checker, or from the wrong --resume-args."""
     for log in resumed.logs.by_pid.values():
         load, end = log.last_event(CheckpointLoaded), log.last_event(ScriptEnded)
-        if load and end and Path(load.path) in written and WRAPPER_MISMATCH.search(end.error):
-            evidence = (
-                f"The script was run again after a save, and could not load its own "
-                f"{display_path(load.path)}: only one of the saved state dict and the model has "
-                "keys that start with `module.`."
+        if not (load and end and Path(load.path) in written):
+            continue
+        if WRAPPER_MISMATCH.search(end.error):
+            problem = (
+                "only one of the saved state dict and the model has keys that start with `module.`"
             )
             fix = "Save and load the unwrapped model, ddp_model.module."
-            return Finding(FAULT, load.location, evidence, fix)
+        elif refused := REFUSED_CLASS.search(end.error):
+            problem = f"it holds an object of {refused[1]}, which torch.load refuses"
+            fix = (
+                "Save only tensors and plain Python values, such as vars(args) in place of args. "
+                "From torch 2.6 on, torch.load defaults to weights_only=True."
+            )
+        elif NUMBER_AS_TENSOR.match(end.error) and load.has_optimizer and is_real_save(first):
+            problem = f"it stopped with {end.error.rstrip('.')}"
+            fix = "A saved Python number is loaded as a number. Do not treat it as a tensor."
+        else:
+            continue
+        evidence = (
+            "The script was run again after a save, and could not resume from its own "
+            f"{display_path(load.path)}: {problem}."
+        )
+        return Finding(FAULT, load.location, evidence, fix)
     return None
+
+
+def step_of_kept_files(run: Run) -> int:
+    return int(json.loads(run.scratch.interrupted.summary.read_text())["steps"])
+
+
+def is_real_save(run: Run) -> bool:
+    """An early save may hold a placeholder, such as `best = 0`, that a real run would replace."""
+    changes = [rank.note(name) for rank in run.ranks for name in ("truncated", "forced a branch")]
+    return all(change.steps > step_of_kept_files(run) for change in changes if change)
 
 
 def why_no_step(resumed: Run) -> str:
@@ -213,7 +245,7 @@ class Comparison:
 
     def step_of_checkpoint(self) -> int:
         """The script may have chosen an earlier checkpoint than the last, such as the best one."""
-        latest: int = json.loads(self.first.scratch.interrupted.summary.read_text())["steps"]
+        latest = step_of_kept_files(self.first)
         resumed = self.resumed.ranks[0].events_of(TrainingState)[0]
         matching = [
             state.saved_at
@@ -423,10 +455,30 @@ class Comparison:
         changes_by_epoch = len(before) > 1 and same_rates(before[-1], before[-2])
         if is_behind and changes_by_epoch and self.data.position is Position.NEXT_BATCH:
             return f"{describe(0)}, as in the epoch before"
+        if self.data.position is Position.NEXT_BATCH and self.is_epoch_ahead(trained, resumed[0]):
+            return f"{describe(0)}, as in the epoch after"
         # One step's lag is harmless, but after one step it looks the same as a new start.
         if is_behind and not same_rates(resumed[0], rates[0]):
             return None
         return NotChecked(f"after resuming, {describe(0)}, which may be intended")
+
+    def is_epoch_ahead(self, trained: Trained, resumed: list[float]) -> bool:
+        """Whether each epoch has a rate of its own, and the resumed run has skipped one of them."""
+        steps = self.first.ranks[trained.rank].events_of(Step)
+        later = [step for step in steps[self.steps :] if step.names == trained.saved.names]
+        epochs = [
+            [step.learning_rates for step in epoch]
+            for _, epoch in itertools.groupby(later, epoch_of)
+        ]
+        if len(epochs) < 2 or len(epochs[0]) < 2:
+            return False
+        due, following = epochs[:2]
+        earlier = learning_rates(self.first.ranks[trained.rank], trained.saved.names)[: -len(later)]
+        return (
+            not same_rates(earlier[-1], due[0])
+            and all(same_rates(rate, due[0]) for rate in due)
+            and same_rates(resumed, following[0])
+        )
 
     def may_rightly_rewind(self, trained: Trained) -> bool:
         """A script that repeats the first epoch may repeat its learning rates too."""
