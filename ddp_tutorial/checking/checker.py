@@ -6,8 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.machinery import PathFinder
-from pathlib import Path
 
 from ddp_tutorial.checking import failures
 from ddp_tutorial.checking.coverage import describe_coverage
@@ -18,8 +16,10 @@ from ddp_tutorial.checking.report import Report
 from ddp_tutorial.checking.rules import RULE_NAMES, check_all
 from ddp_tutorial.checking.rules.mismatched_collectives import check_duplicate_ranks
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict, display_path, pluralize
+from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict
 from ddp_tutorial.errors import UsageError
+from ddp_tutorial.instrumenting.invocation import find_script
+from ddp_tutorial.instrumenting.wording import pluralize
 
 MAX_RANKS = 64
 STOP_MESSAGES = {
@@ -89,8 +89,6 @@ def make_plan(
         raise UsageError("The checker needs Linux or macOS. On Windows, run it in WSL.")
     if launcher not in LAUNCHERS:
         raise UsageError(f"Unknown launcher {launcher!r}. Use one of {', '.join(LAUNCHERS)}.")
-    if isinstance(args, str):
-        raise UsageError(f"args must be a list of arguments, not one string: {args.split()}.")
     are_positive_integers = all(
         isinstance(count, int) and count >= 1 for count in (nodes, nproc_per_node)
     )
@@ -101,18 +99,14 @@ def make_plan(
         )
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError(f"The timeout is {timeout!r}. Give a number of seconds above 0.")
-    script_args = tuple(map(str, args))
-    plan = Plan(
-        Path(script).expanduser().absolute(), script_args, nodes, nproc_per_node, launcher, timeout
+    invocation = find_script(script, args, module)
+    return Plan(
+        **vars(invocation),
+        nodes=nodes,
+        nproc_per_node=nproc_per_node,
+        launcher=launcher,
+        timeout=timeout,
     )
-    if module:
-        file, package = find_module(str(script))
-        return replace(plan, script=file, module=str(script), user_package=package)
-    if plan.script.suffix == ".ipynb":
-        raise UsageError(f"{script} is a notebook. Check the script that you would launch.")
-    if not plan.script.is_file():
-        raise UsageError(f"There is no file {script}. Give the script's path, or -m and a module.")
-    return replace(plan, script=Path(os.path.normpath(plan.script)))
 
 
 def split_resume_args(resume_args: str | Sequence[object] | None) -> tuple[str, ...] | None:
@@ -122,22 +116,6 @@ def split_resume_args(resume_args: str | Sequence[object] | None) -> tuple[str, 
         return tuple(shlex.split(resume_args))
     except ValueError as error:
         raise UsageError(f"Cannot split --resume-args {resume_args!r}: {error}.") from None
-
-
-def find_module(name: str) -> tuple[Path, Path | None]:
-    """Return the module's file and its top-level package, without importing the user's code."""
-    path, package = [os.getcwd(), *sys.path], None
-    for part in [*name.split("."), "__main__"]:
-        spec = PathFinder.find_spec(part, path)
-        if spec is None:
-            break
-        if spec.submodule_search_locations is None:
-            return Path(spec.origin or ""), package
-        path = list(spec.submodule_search_locations)
-        package = package or Path(path[0])
-    raise UsageError(
-        f"There is no module {name}. Run the check from a folder where `python -m {name}` works."
-    )
 
 
 def describe_layout(run: Run) -> str:
@@ -154,7 +132,7 @@ def describe_layout(run: Run) -> str:
 
 def build_report(run: Run) -> Report:
     plan = run.plan
-    subject = f"{plan.module or display_path(str(plan.script))}, as {describe_layout(run)}"
+    subject = f"{plan.name}, as {describe_layout(run)}"
 
     if failure := failures.startup_failure(run):
         unchecked: dict[str, Verdict] = dict.fromkeys(RULE_NAMES, NotChecked(failure.summary))

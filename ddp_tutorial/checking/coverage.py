@@ -2,7 +2,7 @@
 
 from ddp_tutorial.checking.events import LoaderPassEnded, LoopEnded, RunPlanned
 from ddp_tutorial.checking.run import Run, optimizer_steps
-from ddp_tutorial.checking.verdicts import pluralize
+from ddp_tutorial.instrumenting.wording import pluralize
 
 
 def describe_coverage(run: Run) -> str:

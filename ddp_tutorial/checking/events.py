@@ -7,14 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ddp_tutorial.instrumenting.wording import Location
+
 MANUAL_UPDATE = -1  # `Step.optimizer` when the script updates weights without an optimizer.
-
-
-class Location(NamedTuple):
-    """A line of the user's code."""
-
-    file: str
-    line: int
 
 
 class LoopRun(NamedTuple):

@@ -11,7 +11,7 @@ from ddp_tutorial.checking.cuda import SAME_ON_A_GPU
 from ddp_tutorial.checking.events import Incompatible, ScriptEnded, Stalled, Step
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import format_location, pluralize
+from ddp_tutorial.instrumenting.wording import format_location, pluralize
 
 PEER_ERROR = re.compile(r"gloo|Connection (closed|reset)|ProcessRaised|ProcessExited|CalledProcess")
 GPU_ERROR = re.compile(

@@ -1,12 +1,6 @@
 """Starts the script's processes and supervises them until they exit, hang or reach a limit."""
 
-import json
-import os
-import subprocess
-import sys
 import time
-import uuid
-from collections import deque
 from contextlib import suppress
 from enum import Enum, auto
 
@@ -17,12 +11,10 @@ from ddp_tutorial.checking.event_logs import EventLogs
 from ddp_tutorial.checking.events import FirstStep, ScriptEnded, Step
 from ddp_tutorial.checking.launchers import environment_for, write_scontrol
 from ddp_tutorial.checking.plan import Plan, ScratchDir
-from ddp_tutorial.launching.processes import RankProcess, python_module, rank_starter
-from ddp_tutorial.launching.reaper import JOB_ID_VAR
-from ddp_tutorial.launching.supervisor import Supervisor
+from ddp_tutorial.instrumenting.job import ScriptJob
+from ddp_tutorial.launching.processes import rank_starter
 
 POLL_SECONDS = 0.1
-OUTPUT_TAIL_LINES = 15
 # The job counts as hung once all ranks have been seen blocked and asleep for this long in total.
 # A rank that is only short of CPU time is not asleep.
 HANG_SECONDS_IF_DIVERGED, HANG_SECONDS = 1, 8
@@ -42,56 +34,36 @@ class StopReason(Enum):
     OUT_OF_MEMORY = auto()
 
 
-class CheckedJob(Supervisor[RankProcess]):
+class CheckedJob(ScriptJob):
+    scratch: ScratchDir
+
     def __init__(self, plan: Plan, scratch: ScratchDir) -> None:
-        super().__init__()
-        self.plan, self.scratch = plan, scratch
+        super().__init__(scratch)
+        self.plan = plan
         self.logs = EventLogs(scratch.event_logs)
-        self.output_tail: deque[str] = deque(maxlen=OUTPUT_TAIL_LINES)
-        self.process_tree: dict[int, psutil.Process] = {}
         self.idle_since: tuple[float, float, int] | None = None
         self.idle_polls = 0
-
-    def on_line(self, number: int, line: str) -> None:
-        if line.strip():
-            self.output_tail.append(line[:300].replace(str(self.scratch.overlay), ""))
 
     def run(self) -> StopReason:
         history = self.plan.history
         history.deadline = deadline = history.deadline or time.monotonic() + self.plan.timeout
         if self.plan.purpose:
             history.purposes.append(self.plan.purpose)
-        token = uuid.uuid4().hex
-        reaper = subprocess.Popen(
-            python_module("ddp_tutorial.launching.reaper", token),
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
-        try:
-            self.start(token)
+        with self.supervising():
+            self.start()
             stop_reason = self.wait_until_done(deadline)
             history.timed_out |= stop_reason is StopReason.TIMEOUT
             # Read the logs before killing any rank, which would make its peers report errors.
             self.logs.read_new_events()
             return stop_reason
-        finally:
-            self.kill_process_tree()
-            self.close()
-            reaper.communicate()
 
-    def start(self, token: str) -> None:
+    def start(self) -> None:
         if self.plan.launcher == "slurm":
             write_scontrol(self.plan, self.scratch)
-        start_process = rank_starter()
-        path = [entry for entry in map(str, sys.path) if os.path.isabs(entry)]
-        for number in range(self.plan.process_count):
-            environment = environment_for(self.plan, self.scratch, number) | {JOB_ID_VAR: token}
-            settings = {"environment": environment, "folder": os.getcwd(), "path": path}
-            (self.scratch.root / f"{number}.settings").write_text(json.dumps(settings))
-            process = start_process(
-                self.scratch.root, number, "ddp_tutorial.checking.recording.rank"
-            )
-            self.watch(process, process.output)
+        starter = rank_starter()
+        for index in range(self.plan.process_count):
+            environment = environment_for(self.plan, self.scratch, index)
+            self.start_process(starter, "ddp_tutorial.checking.recording.rank", index, environment)
 
     def wait_until_done(self, deadline: float) -> StopReason:
         while not self.wait_until(lambda: not self.running(), POLL_SECONDS):
@@ -171,27 +143,12 @@ class CheckedJob(Supervisor[RankProcess]):
                     return False
         return True
 
-    def update_process_tree(self) -> None:
-        for number in self.running():
-            with suppress(psutil.Error):
-                parent = psutil.Process(self.processes[number].pid)
-                self.process_tree |= {
-                    process.pid: process for process in (parent, *parent.children(True))
-                }
-
     def cpu_seconds(self) -> float:
         total = 0.0
         for process in self.process_tree.values():
             with suppress(psutil.Error):
                 total += sum(process.cpu_times()[:2])
         return total
-
-    def kill_process_tree(self) -> None:
-        """Kill all descendants, including any that have left their Unix process group."""
-        self.update_process_tree()
-        for process in self.process_tree.values():
-            with suppress(psutil.Error):
-                process.kill()
 
 
 def has_exited(pid: int) -> bool:

@@ -2,13 +2,12 @@
 
 import os
 import re
-from pathlib import Path
 
-from ddp_tutorial.checking.plan import NODE_RANK, SCRATCH_VARIABLE, Plan, ScratchDir
+from ddp_tutorial.checking.plan import NODE_RANK, Plan, ScratchDir
+from ddp_tutorial.instrumenting.environment import protective_variables, torchrun_variables
 from ddp_tutorial.machine import PASSIVE_OPENMP, usable_cores
 
 NODE_VARIABLE = "DDP_TUTORIAL_CHECK_NODE"
-SITECUSTOMIZE_FOLDER = Path(__file__).parent / "recording" / "site"
 PORT = 29500  # Nothing listens on this port, because the ranks rendezvous through a file.
 INHERITED_JOB_VARIABLES = re.compile(
     r"(PET|TORCHELASTIC|MASTER|SLURM|OMPI|PMI)_.*|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)"
@@ -16,38 +15,11 @@ INHERITED_JOB_VARIABLES = re.compile(
 )
 # transformers downloads CUDA kernels from the Hugging Face Hub when it sees a GPU.
 HUB_KERNELS_OFF = {"USE_HUB_KERNELS": "NO", "DISABLE_KERNEL_MAPPING": "1"}
-TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "COMET_MODE": "DISABLED",
-    "COMET_START_ONLINE": "0",
-    "CLEARML_OFFLINE_MODE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 
 
 def node_address(node: int) -> str:
     """A loopback address that is also the node's hostname, so every lookup leads to loopback."""
     return f"127.0.0.{node + 1}"
-
-
-def torchrun_variables(plan: Plan, rank: int) -> dict[str, object]:
-    node, local_rank = divmod(rank, plan.nproc_per_node)
-    return {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), plan.world_size),
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": plan.nproc_per_node,
-        "GROUP_RANK": node,
-        "GROUP_WORLD_SIZE": plan.nodes,
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": node_address(0),
-        "MASTER_PORT": PORT,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        "TORCHELASTIC_RUN_ID": "check",
-    }
 
 
 def slurm_variables(plan: Plan, rank: int) -> dict[str, object]:
@@ -95,26 +67,14 @@ def environment_for(plan: Plan, scratch: ScratchDir, process_index: int) -> dict
             for name, value in os.environ.items()
             if not INHERITED_JOB_VARIABLES.fullmatch(name)
         },
-        **TRACKERS_OFF,
+        **protective_variables(scratch, "ddp_tutorial.checking.recording.install"),
         **HUB_KERNELS_OFF,
-        "MLFLOW_TRACKING_URI": (scratch.temp / "mlruns").as_uri(),
-        "GIT_OPTIONAL_LOCKS": 0,  # Otherwise `git status` rewrites the index.
-        "HF_HUB_DISABLE_XET": 1,  # Xet downloads in Rust, which would bypass the overlay.
-        "MPLBACKEND": "agg",
         "OMP_NUM_THREADS": max(1, usable_cores() // plan.world_size),
         "PATH": os.pathsep.join([str(scratch.bin), os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [str(SITECUSTOMIZE_FOLDER), os.environ.get("PYTHONPATH")])
-        ),
-        "PYTHONUNBUFFERED": 1,
-        "PYTHONDONTWRITEBYTECODE": 1,
-        "TMPDIR": scratch.temp,
-        "TORCHINDUCTOR_CACHE_DIR": scratch.temp / "inductor",
-        SCRATCH_VARIABLE: scratch.root,
         NODE_VARIABLE: plan.node_of(process_index),
     }
     if plan.launcher == "torchrun":
-        variables |= torchrun_variables(plan, process_index)
+        variables |= torchrun_variables(process_index, plan.nodes, plan.nproc_per_node, PORT)
     elif plan.launcher == "slurm":
         variables |= slurm_variables(plan, process_index)
     return {name: str(value) for name, value in variables.items()}

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ddp_tutorial.checking.events import FirstStep, Location, StoredBatch
+from ddp_tutorial.checking.events import FirstStep, StoredBatch
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.plan import Plan, Replay
 from ddp_tutorial.checking.run import Run
+from ddp_tutorial.instrumenting.wording import Location
 
 
 @contextmanager

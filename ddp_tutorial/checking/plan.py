@@ -7,12 +7,12 @@ from enum import Enum
 from pathlib import Path
 
 from ddp_tutorial.checking.events import StoredBatch
+from ddp_tutorial.instrumenting.invocation import Invocation
+from ddp_tutorial.instrumenting.scratch import Scratch
 
 LAUNCHERS = ("torchrun", "python", "slurm")
 NODE_RANK = "${node_rank}"  # In an argument, this stands for the number of the node.
 DEFAULT_TIMEOUT = 300  # Seconds.
-# This variable holds the scratch folder's path, so that child processes can find the plan.
-SCRATCH_VARIABLE = "DDP_TUTORIAL_CHECK"
 RELAXED_FACTOR = 6  # How many times longer loops may run under Truncation.RELAXED.
 
 
@@ -42,16 +42,11 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Plan:
-    script: Path  # For a module, its file.
-    args: tuple[str, ...]
+class Plan(Invocation):
     nodes: int
     nproc_per_node: int
     launcher: str
     timeout: float
-    module: str | None = None
-    # With -m, the module's package counts as user code, even if it is installed.
-    user_package: Path | None = None
     truncation: Truncation = Truncation.NORMAL
     purpose: str = ""  # Completes the report's sentence "The script was run again ...".
     history: History = field(default_factory=History, compare=False)
@@ -86,24 +81,12 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class ScratchDir:
-    """The temporary folder of one run."""
-
-    root: Path
+class ScratchDir(Scratch):
+    """The temporary folder of one run, with the checker's own files."""
 
     @property
     def event_logs(self) -> Path:
         return self.root / "event_logs"
-
-    @property
-    def overlay(self) -> Path:
-        """A write to /a/b is redirected to overlay/a/b."""
-        return self.root / "overlay"
-
-    @property
-    def deleted(self) -> Path:
-        """Marker files for the paths that the script has deleted."""
-        return self.root / "deleted"
 
     @property
     def decisions(self) -> Path:
@@ -114,10 +97,6 @@ class ScratchDir:
     def first_step(self) -> Path:
         """The weights and batches of the first step."""
         return self.root / "first_step"
-
-    @property
-    def temp(self) -> Path:
-        return self.root / "tmp"
 
     @property
     def bin(self) -> Path:
@@ -147,17 +126,10 @@ class ScratchDir:
         shutil.copytree(other.overlay, self.overlay, symlinks=True, dirs_exist_ok=True)
         shutil.copytree(other.deleted, self.deleted, dirs_exist_ok=True)
 
-    @property
-    def landlock_marker(self) -> Path:
-        """This file exists if Landlock confines the script's processes."""
-        return self.root / "landlock"
-
     def prepare(self, plan: Plan) -> None:
-        folders = self.event_logs, self.overlay, self.deleted, self.decisions, self.temp, self.bin
-        for folder in folders:
+        self.make_folders()
+        for folder in self.event_logs, self.decisions, self.bin, self.saves, self.first_step:
             folder.mkdir()
-        self.saves.mkdir()
-        self.first_step.mkdir()
         if plan.files_from:
             self.copy_files_from(ScratchDir(plan.files_from))
         (self.root / "plan").write_bytes(pickle.dumps(plan))

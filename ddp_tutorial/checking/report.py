@@ -1,40 +1,18 @@
 """The result of a check: a dict in the `--json` format that prints as a readable report."""
 
 import html
-import textwrap
 from collections import defaultdict
 from typing import Any
 
 from ddp_tutorial.checking.failures import Failure
 from ddp_tutorial.checking.rules import load_rule
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    WARNING,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    format_location,
-    pluralize,
-    source_line,
-)
+from ddp_tutorial.checking.verdicts import FAULT, WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import format_location, pluralize, source_line, wrap
 
 FORMAT = 1
-WIDTH = 96
 LIMITS = "A CPU run cannot reveal problems with NCCL, the network, GPU memory or mixed precision."
 # Translucent backgrounds work in both light and dark notebook themes.
 COLOURS = {FAULT: "rgba(213, 94, 0, .3)", WARNING: "rgba(240, 200, 0, .3)"}
-
-
-def wrap(text: str, indent: str = "") -> list[str]:
-    """Wrap the text, except for lines that are already indented, such as the per-rank lines."""
-    lines = []
-    for line in text.splitlines():
-        parts = textwrap.wrap(
-            line, WIDTH - len(indent), break_on_hyphens=False, break_long_words=False
-        )
-        lines += [line] if line.startswith(" ") or not parts else parts
-    return [f"{indent}{line}".rstrip() for line in lines]
 
 
 def format_message(name: str, finding: Finding) -> str:

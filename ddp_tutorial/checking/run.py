@@ -11,12 +11,12 @@ from ddp_tutorial.checking.events import (
     MANUAL_UPDATE,
     LoaderPass,
     LoaderPassEnded,
-    Location,
     ScriptEnded,
     Step,
 )
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.plan import Plan, ScratchDir
+from ddp_tutorial.instrumenting.wording import Location
 
 
 @dataclass

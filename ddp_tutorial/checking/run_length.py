@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean, median_low
 
-from ddp_tutorial.checking.events import Location, LoopEnded, LoopRun, Schedule, ScheduleTick
+from ddp_tutorial.checking.events import LoopEnded, LoopRun, Schedule, ScheduleTick
+from ddp_tutorial.instrumenting.wording import Location
 
 Position = tuple[tuple[LoopRun, int], ...]  # Each enclosing loop's iteration, outermost first.
 

@@ -31,7 +31,7 @@ STARTS_A_CHILD = """
 import os, subprocess, time
 
 child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-print(f"rank {os.getpid()}, child {child.pid}, folder {os.environ['DDP_TUTORIAL_CHECK']}")
+print(f"rank {os.getpid()}, child {child.pid}, folder {os.environ['DDP_TUTORIAL_SCRATCH']}")
 time.sleep(600)
 """
 

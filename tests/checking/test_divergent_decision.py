@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ddp_tutorial.checking.verdicts import Location, source_line
+from ddp_tutorial.checking.verdicts import Location
+from ddp_tutorial.instrumenting.wording import source_line
 from support.checking import check_edited, parametrize_cases
 
 RULE = "divergent-decision"

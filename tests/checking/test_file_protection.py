@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from ddp_tutorial import check_script
-from ddp_tutorial.checking.launchers import SITECUSTOMIZE_FOLDER
-from ddp_tutorial.checking.plan import SCRATCH_VARIABLE
 from ddp_tutorial.checking.recording import programs
+from ddp_tutorial.instrumenting.environment import SITECUSTOMIZE_FOLDER
+from ddp_tutorial.instrumenting.scratch import SCRATCH_VARIABLE
 from support import chats, require, templates
 from support.checking import check_edited, edited
 
@@ -220,7 +220,7 @@ def test_shell_commands_that_write_are_skipped():
 
 
 def has_landlock():
-    code = "from ddp_tutorial.checking.recording.landlock import forbid_writing_outside as forbid"
+    code = "from ddp_tutorial.instrumenting.landlock import forbid_writing_outside as forbid"
     return os.system(f"{sys.executable} -c '{code}; exit(not forbid([]))'") == 0
 
 

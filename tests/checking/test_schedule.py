@@ -9,11 +9,12 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 from ddp_tutorial import check_script
-from ddp_tutorial.checking.events import Location, LoopEnded, LoopRun
+from ddp_tutorial.checking.events import LoopEnded, LoopRun
 from ddp_tutorial.checking.recording.schedulers import forecast
 from ddp_tutorial.checking.rules.schedule import Comparison
 from ddp_tutorial.checking.run_length import RunLength, extrapolate
-from ddp_tutorial.checking.verdicts import Finding, NotChecked, Passed, source_line
+from ddp_tutorial.checking.verdicts import Finding, NotChecked, Passed
+from ddp_tutorial.instrumenting.wording import Location, source_line
 from support import require
 from support.checking import edited, parametrize_cases
 

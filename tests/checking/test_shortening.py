@@ -16,7 +16,7 @@ from torch import nn
 
 from ddp_tutorial import check_script
 from ddp_tutorial.checking import job
-from ddp_tutorial.checking.events import CheckpointSaved, Location
+from ddp_tutorial.checking.events import CheckpointSaved
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Plan, ScratchDir
@@ -27,6 +27,7 @@ from ddp_tutorial.checking.recording.loaders import may_end_pass
 from ddp_tutorial.checking.recording.periodic import find_periods
 from ddp_tutorial.checking.recording.truncation import EPOCH, RUN
 from ddp_tutorial.cli import main
+from ddp_tutorial.instrumenting.wording import Location
 from support import require
 from support.checking import UNEVEN_SHARDS, edited
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
-from ddp_tutorial.checking.patching import Function, intercept, require
+from ddp_tutorial.instrumenting.patching import Function, intercept, require
 
 
 def simulate_mixed_precision(mode: KeepOnCpu) -> None:

@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 
 def refuse_downloads(kernels: ModuleType) -> None:

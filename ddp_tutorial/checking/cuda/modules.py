@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 
 
 def patch_modules_for_cpu(gpus: SimulatedGpus) -> None:

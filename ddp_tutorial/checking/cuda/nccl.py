@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 # The names that end in "single" replace the others in recent versions of torch.
 ALL_GATHERS = ("all_gather_into_tensor", "all_gather_single")

@@ -19,7 +19,7 @@ import torch
 
 from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
 from ddp_tutorial.checking.cuda.streams import Event, Stream
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # A function may be reached through several modules, such as torch.cuda and torch.cuda.memory.

@@ -12,7 +12,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ddp_tutorial.checking.cuda.gpus import NAMED_CPU, SimulatedGpus
-from ddp_tutorial.checking.patching import Function, intercept, require, set_attributes
+from ddp_tutorial.instrumenting.patching import Function, intercept, require, set_attributes
 
 CPU = torch.device("cpu")
 TENSOR_TYPES = (

@@ -11,7 +11,6 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 from ddp_tutorial.checking.recording.branches import (
     Branch,
     BranchHooks,
@@ -29,6 +28,7 @@ from ddp_tutorial.checking.recording.effects import (
 )
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.periodic import Period, PeriodicBranches, find_periods
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 
 RUNTIME = "__checker__"
 DEVICE_ATTRIBUTES = ("is_cuda", "device", "get_device")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ddp_tutorial.checking.events import BranchTested, Effect, Location
+from ddp_tutorial.checking.events import BranchTested, Effect
 from ddp_tutorial.checking.recording.effects import (
     LOOPS,
     SCOPES,
@@ -19,6 +19,7 @@ from ddp_tutorial.checking.recording.effects import (
 )
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.tensor_summaries import is_readable
+from ddp_tutorial.instrumenting.wording import Location
 
 MAX_RECORDED_TESTS = 8  # For each branch, and each number of its conditions that held.
 RECORDED_EFFECTS = Effect.COLLECTIVE | Effect.SAVE | Effect.EXIT | Effect.SKIP

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_tutorial.checking.events import CheckpointSaved
-from ddp_tutorial.checking.patching import Function, intercept
-from ddp_tutorial.checking.recording.file_operations import FileOperations
 from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.instrumenting.file_operations import FileOperations
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 CHECKPOINT_NAME = re.compile(
     r"\.(pt|pth|ckpt|safetensors)$|(checkpoint|ckpt|snapshot|state).*\.(pkl|np[yz]|bin|json)$"

@@ -16,8 +16,8 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_tutorial.checking.events import Collective, ReducedValues
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 SINGLE_TENSOR_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
 OTHER_COLLECTIVES = (

@@ -6,15 +6,12 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 
 from ddp_tutorial.checking.events import Incompatible, ScriptEnded
-from ddp_tutorial.checking.patching import MissingTarget, package_of
 from ddp_tutorial.checking.plan import ScratchDir
-from ddp_tutorial.checking.recording.recorder import Recorder
-
-CHECKER = str(Path(__file__).parents[1])
+from ddp_tutorial.checking.recording.recorder import CHECKER, Recorder
+from ddp_tutorial.instrumenting.patching import MissingTarget, package_of
 
 
 def is_missing_from_torch(error: BaseException) -> bool:

@@ -19,9 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_tutorial.checking.data_flow import is_comparison, parts_of, site_of
 from ddp_tutorial.checking.events import Condition, PlateauStep, Site, UserFiles
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.tensor_summaries import is_readable
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 
 CONDITION, COMPARISON = "__checked_condition__", "__checked_comparison__"
 OPERATORS = {

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.tensor_summaries import tensors_in
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 COST_PER_CALL = 20_000_000  # Python's own overhead in a forward pass.
 COST_PER_PARAMETER = 200  # For the all-reduce, the optimizer and the recording.

@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 
 from ddp_tutorial.checking.events import ScriptEnded, Stalled
-from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.checking.recording.recorder import CHECKER, Recorder
 
 POLL_SECONDS = 0.3
 TORCH = os.path.dirname(torch.__file__)
@@ -21,7 +21,7 @@ BLOCKING_FILES = (
     *(f"{TORCH}/{part}/" for part in ("distributed", "autograd", "nn/parallel")),
     str(Path(__file__).with_name("rendezvous.py")),
 )
-HIDDEN_FRAMES = (str(Path(__file__).parents[1]), "<frozen ", f"{TORCH}/overrides.py")
+HIDDEN_FRAMES = (*CHECKER, "<frozen ", f"{TORCH}/overrides.py")
 HOOK_FILES = [
     Path(__file__).with_name(f"{name}.py")
     for name in ("tensor_summaries", "losses", "gpu_usage", "steps", "effects", "branches")

@@ -24,10 +24,8 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFe
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_tutorial.checking.events import FirstStep, Location, StoredBatch, StoredPass
-from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.events import FirstStep, StoredBatch, StoredPass
 from ddp_tutorial.checking.recording.randomness import RandomnessControl
-from ddp_tutorial.checking.recording.side_effects import on_import
 from ddp_tutorial.checking.recording.steps import StepHooks, weights_of
 from ddp_tutorial.checking.recording.stored_values import (
     batch_digest,
@@ -44,6 +42,8 @@ from ddp_tutorial.checking.recording.tensor_summaries import (
     tensors_in,
 )
 from ddp_tutorial.data.batches import BatchSource
+from ddp_tutorial.instrumenting.patching import Function, intercept, on_import
+from ddp_tutorial.instrumenting.wording import Location
 
 MAX_BATCHES = 128  # Of each pass, and also the most backward passes that are recorded.
 MAX_BYTES_PER_PASS = 2**28

@@ -9,9 +9,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
 from ddp_tutorial.checking.events import ForwardPass, RandomDraw
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording import tensor_summaries
 from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 MAX_RECORDED_STEPS = 256  # Later steps are counted but not recorded.
 MAX_EVENTS_PER_STEP = 16

@@ -7,8 +7,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
-from ddp_tutorial.checking.events import GpuSelected, GpuUsed, Location
+from ddp_tutorial.checking.events import GpuSelected, GpuUsed
 from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.instrumenting.wording import Location
 
 
 class GpuUsage:

@@ -3,8 +3,8 @@
 import atexit
 import os
 import sys
-import tempfile
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 # Import torch._dynamo before patching, because it lists torch's functions at import time.
@@ -18,33 +18,28 @@ from ddp_tutorial.checking.cuda.nccl import accept_nccl_calls
 from ddp_tutorial.checking.cuda.queries import mock_cuda_api
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
 from ddp_tutorial.checking.launchers import NODE_VARIABLE
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.plan import ScratchDir
 from ddp_tutorial.checking.recording.ast_rewrite import rewrite_user_files
 from ddp_tutorial.checking.recording.checkpoints import CheckpointHooks
 from ddp_tutorial.checking.recording.collectives import CollectiveHooks
 from ddp_tutorial.checking.recording.compatibility import is_incompatibility, record_incompatibility
-from ddp_tutorial.checking.recording.compiled_io import CompiledIo
 from ddp_tutorial.checking.recording.conditions import ConditionHooks
 from ddp_tutorial.checking.recording.exits import record_exit, report_stalls
-from ddp_tutorial.checking.recording.file_operations import FileOperations
 from ddp_tutorial.checking.recording.first_step import FirstStepHooks
 from ddp_tutorial.checking.recording.forwards import ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
-from ddp_tutorial.checking.recording.imports import import_through_overlay
 from ddp_tutorial.checking.recording.library_loops import shorten_library_loops
 from ddp_tutorial.checking.recording.loaders import LoaderHooks
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.metrics import MetricHooks
-from ddp_tutorial.checking.recording.overlay import Overlay
-from ddp_tutorial.checking.recording.programs import ProgramGuard
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.rendezvous import force_local_rendezvous
 from ddp_tutorial.checking.recording.resuming import ResumeHooks
 from ddp_tutorial.checking.recording.schedulers import SchedulerHooks
-from ddp_tutorial.checking.recording.side_effects import TRACKERS, on_import
 from ddp_tutorial.checking.recording.steps import StepHooks
 from ddp_tutorial.checking.recording.truncation import Truncator
+from ddp_tutorial.instrumenting.patching import Function, intercept, on_import
+from ddp_tutorial.instrumenting.protection import protect_files
 
 NO_GPUS = "hidden-by-check"
 
@@ -61,7 +56,6 @@ class Instrumentation:
         self.recorder = recorder = Recorder(scratch.plan(), scratch)
         self.stall_detector_pid = 0
         self.failed_pid = 0
-        sys.dont_write_bytecode, tempfile.tempdir = True, None
         hide_real_gpus()
 
         gpu_usage = GpuUsage(recorder)
@@ -83,14 +77,10 @@ class Instrumentation:
         shorten_library_loops(loops)
         SchedulerHooks(recorder)
 
-        file_operations = FileOperations(Overlay(scratch))
-        file_operations.install()
-        import_through_overlay(file_operations.overlay)
+        file_operations = protect_files(scratch, lambda: recorder.note("skipped a command"))
         checkpoints = CheckpointHooks(recorder, file_operations)
         ResumeHooks(recorder, self.steps, file_operations, checkpoints)
-        ProgramGuard(recorder, file_operations.overlay)
-        CompiledIo(file_operations.overlay).install()
-        on_import(TRACKERS | {"safetensors.torch": checkpoints.patch_safetensors})
+        on_import({"safetensors.torch": checkpoints.patch_safetensors})
         ConditionHooks(recorder)
         MetricHooks(recorder, mode)
         intercept(BaseProcess, "_bootstrap")(self.run_child)
@@ -127,7 +117,7 @@ class Instrumentation:
         return original(child, *args, **kwargs)
 
 
-def instrument_new_interpreter(scratch: ScratchDir) -> None:
+def instrument_new_interpreter(folder: Path) -> None:
     """Instrument a Python interpreter that the script itself has started."""
-    instrumentation = Instrumentation(scratch)
+    instrumentation = Instrumentation(ScratchDir(folder))
     atexit.register(lambda: instrumentation.finish(getattr(sys, "last_value", None)))

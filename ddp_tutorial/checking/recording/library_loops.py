@@ -8,12 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from ddp_tutorial.checking.events import LoopEnded, LoopRun, RunPlanned
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.plan import Truncation
 from ddp_tutorial.checking.recording.loops import LoopHooks
 from ddp_tutorial.checking.recording.periodic import STEPS_BEFORE_FORCING
-from ddp_tutorial.checking.recording.side_effects import on_import
 from ddp_tutorial.checking.recording.truncation import LoopMonitor
+from ddp_tutorial.instrumenting.patching import Function, intercept, on_import
 
 LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 

@@ -24,8 +24,7 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFe
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, Location, RandomFetch
-from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.checking.events import LoaderPass, LoaderPassEnded, RandomFetch
 from ddp_tutorial.checking.recording.costs import loading_cost
 from ddp_tutorial.checking.recording.effects import contains_yield
 from ddp_tutorial.checking.recording.fingerprints import fingerprint, subset_hash, unwrap_subsets
@@ -37,6 +36,8 @@ from ddp_tutorial.checking.recording.tensor_summaries import (
     rng_hashes_by_library,
 )
 from ddp_tutorial.checking.recording.truncation import LoopMonitor
+from ddp_tutorial.instrumenting.patching import Function, intercept
+from ddp_tutorial.instrumenting.wording import Location
 
 MAX_INDICES = 100_000
 MAX_PASSES_PER_LOCATION = 12

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ddp_tutorial.checking.events import Location, LoopEnded, LoopRun
+from ddp_tutorial.checking.events import LoopEnded, LoopRun
 from ddp_tutorial.checking.plan import Truncation
 from ddp_tutorial.checking.recording.truncation import LoopMonitor, Truncator
+from ddp_tutorial.instrumenting.wording import Location
 
 MAX_RECORDED_LOOPS = 1000
 LIMITING_ITERATORS = (zip, itertools.islice, itertools.takewhile)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ddp_tutorial.checking.events import Location, Loss
+from ddp_tutorial.checking.events import Loss
+from ddp_tutorial.instrumenting.wording import Location
 
 SCALED_AT = "ddp-tutorial: scaled at"
 TORCH_REDUCTIONS = {1: "mean", 2: "sum"}

@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Tenso
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
 from ddp_tutorial.checking.events import DataShared, MetricComputed, MetricsCounted, SliceEvaluated
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.conditions import as_number
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.tensor_summaries import (
@@ -29,6 +28,7 @@ from ddp_tutorial.checking.recording.tensor_summaries import (
     is_readable,
     tensors_in,
 )
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 REDUCTIONS: tuple[Function, ...] = (
     *(torch.sum, torch.Tensor.sum, torch.mean, torch.Tensor.mean),

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
-from ddp_tutorial.checking.patching import Function
+from ddp_tutorial.instrumenting.patching import Function
 
 # Unlike 0, this leaves the autograd graph and the use of the RNG as they are.
 NEGLIGIBLE_DROPOUT = 1e-12

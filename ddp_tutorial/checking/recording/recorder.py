@@ -3,20 +3,16 @@
 import os
 import pickle
 import sys
-import sysconfig
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from types import FrameType
 
-from ddp_tutorial.checking.events import Location, LoopRun, Note
+from ddp_tutorial.checking.events import LoopRun, Note
 from ddp_tutorial.checking.plan import Plan, ScratchDir
+from ddp_tutorial.instrumenting.user_code import user_file_filter
+from ddp_tutorial.instrumenting.wording import Location
 
-LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    f"{Path(__file__).parents[2]}{os.sep}",
-    "<",
-)
+CHECKER = tuple(str(Path(__file__).parents[2] / name) for name in ("checking", "instrumenting"))
 STACK_DEPTH = 3
 
 
@@ -53,13 +49,7 @@ class Recorder:
     noted: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.is_user_file = cache(self.belongs_to_user)
-        # Treat folders that `pip install --target` has filled as libraries too.
-        self.other_libraries = [
-            f"{folder}{os.sep}"
-            for folder in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-            if any(Path(folder).glob("*.dist-info")) and not self.plan.script.is_relative_to(folder)
-        ]
+        self.is_user_file = user_file_filter(self.plan)
         # Keep the unpatched function, from before the overlay is installed.
         self.open_file = os.open
 
@@ -85,13 +75,6 @@ class Recorder:
         if subject not in self.noted:
             self.noted.add(subject)
             self.write(Note(subject, self.current_location(), self.counts.steps))
-
-    def belongs_to_user(self, filename: str) -> bool:
-        package = self.plan.user_package
-        if filename == str(self.plan.script) or (package and filename.startswith(f"{package}/")):
-            return True
-        is_installed = "site-packages" in filename or "dist-packages" in filename
-        return not (is_installed or filename.startswith((*LIBRARIES, *self.other_libraries)))
 
     def stack(
         self, frame: FrameType | None = None, length: int = STACK_DEPTH

@@ -13,8 +13,8 @@ from torch.distributed import distributed_c10d
 
 from ddp_tutorial.checking.events import ProcessGroupInit
 from ddp_tutorial.checking.launchers import PORT, node_address
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 from ddp_tutorial.world import LOOPBACK_INTERFACE, hold_group_until_exit, prepare_gloo
 
 # In effect there is no timeout. The checker detects hangs itself, and can tell them from a slow

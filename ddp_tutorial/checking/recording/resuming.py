@@ -27,10 +27,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
 
 from ddp_tutorial.checking.events import CheckpointLoaded, FileLookup, StateSaved, TrainingState
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.checkpoints import CheckpointHooks
-from ddp_tutorial.checking.recording.file_operations import FileOperations
-from ddp_tutorial.checking.recording.recorder import LIBRARIES, Recorder
+from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.steps import StepHooks, weights_of
 from ddp_tutorial.checking.recording.tensor_summaries import (
     PROJECTION_SIZE,
@@ -38,6 +36,9 @@ from ddp_tutorial.checking.recording.tensor_summaries import (
     is_readable,
     project_all,
 )
+from ddp_tutorial.instrumenting.file_operations import FileOperations
+from ddp_tutorial.instrumenting.patching import Function, intercept
+from ddp_tutorial.instrumenting.user_code import LIBRARIES
 
 LOOKUPS, LISTINGS = ("stat", "lstat", "access", "readlink", "open"), ("listdir", "scandir")
 MAX_LOOKUPS_PER_FOLDER, MAX_LOOKUPS = 200, 20_000

@@ -9,7 +9,8 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
-from ddp_tutorial.checking.events import Location, LoopRun, TrainerPlan
+from ddp_tutorial.checking.events import LoopRun, TrainerPlan
+from ddp_tutorial.instrumenting.wording import Location
 
 ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 LIMIT_TESTS = (*ORDERINGS, ast.Eq, ast.NotEq)

@@ -16,9 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_tutorial.checking.events import LoopRun, Schedule, ScheduleForecast, ScheduleTick
 from ddp_tutorial.checking.lr_curve import Curve
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
 from ddp_tutorial.checking.recording.recorder import Recorder
 from ddp_tutorial.checking.recording.run_limits import is_under_comparison, read_exits, trainer_plan
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 
 MAX_SCHEDULERS, MAX_TICKS = 4, 10_000
 # How far ahead to look, if the rate at any step can be computed, and if it takes stepping.

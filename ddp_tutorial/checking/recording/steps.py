@@ -18,7 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_tutorial.checking.cuda.tensors import KeepOnCpu
 from ddp_tutorial.checking.events import MANUAL_UPDATE, Loss, Step
-from ddp_tutorial.checking.patching import Function, intercept
 from ddp_tutorial.checking.recording.collectives import GRADIENT_SYNC, CollectiveHooks
 from ddp_tutorial.checking.recording.forwards import MAX_RECORDED_STEPS, ForwardHooks
 from ddp_tutorial.checking.recording.gpu_usage import GpuUsage
@@ -35,6 +34,7 @@ from ddp_tutorial.checking.recording.tensor_summaries import (
     project,
     project_all,
 )
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
 SCALING_FUNCTIONS = (
     *(torch.div, torch.Tensor.div, torch.Tensor.div_, torch.Tensor.__truediv__),

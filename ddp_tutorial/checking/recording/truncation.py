@@ -11,11 +11,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ddp_tutorial.checking.events import Location
 from ddp_tutorial.checking.plan import RELAXED_FACTOR, Truncation
 from ddp_tutorial.checking.recording.costs import CostMeter, loading_cost
 from ddp_tutorial.checking.recording.periodic import FORCED_COUNT
 from ddp_tutorial.checking.recording.recorder import Counts, Recorder
+from ddp_tutorial.instrumenting.wording import Location
 
 
 class Budget(NamedTuple):

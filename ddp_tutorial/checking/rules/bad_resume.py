@@ -33,16 +33,8 @@ from ddp_tutorial.checking.resumed_data import (
     locate_in_data,
 )
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    display_path,
-    format_ranks,
-    pluralize,
-)
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import display_path, format_ranks, pluralize
 
 LESSON = "06"
 ADVICE = 'Pass the arguments that make it resume, as in --resume-args "--resume {}"'

@@ -1,7 +1,8 @@
 """BatchNorm computes its statistics from a small local batch."""
 
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict, pluralize
+from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import pluralize
 
 LESSON = "12"
 MIN_LOCAL_BATCH_SIZE = 8

@@ -37,7 +37,6 @@ from ddp_tutorial.checking.events import (
     DataShared,
     LoaderPass,
     LoaderPassEnded,
-    Location,
     PlateauStep,
     ReducedValues,
     Site,
@@ -45,15 +44,8 @@ from ddp_tutorial.checking.events import (
     UserFiles,
 )
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    format_location,
-    format_ranks,
-)
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import Location, format_location, format_ranks
 
 LESSON = "12"
 TOLERANCE = 1e-4  # Summing the same samples in another order changes the last digits.

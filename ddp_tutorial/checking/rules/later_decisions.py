@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ddp_tutorial.checking.events import BranchTested, Effect, Location, LoopEnded
+from ddp_tutorial.checking.events import BranchTested, Effect, LoopEnded
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import NotChecked, format_location
+from ddp_tutorial.checking.verdicts import NotChecked
+from ddp_tutorial.instrumenting.wording import Location, format_location
 
 
 @dataclass

@@ -4,17 +4,11 @@ import os
 from collections import defaultdict
 
 from ddp_tutorial.checking.divergence import Divergence
-from ddp_tutorial.checking.events import Collective, Location, Stalled
+from ddp_tutorial.checking.events import Collective, Stalled
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    format_ranks,
-)
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import Location, format_ranks
 
 LESSON = "12"
 FIX = (

@@ -4,7 +4,8 @@ import numpy as np
 
 from ddp_tutorial.checking.events import Collective, Step
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict, format_ranks
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import format_ranks
 
 LESSON = "03"
 ROUNDING_TOLERANCE = 1e-6  # Relative to the parameter's norm.

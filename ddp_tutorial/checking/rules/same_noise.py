@@ -3,18 +3,11 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from ddp_tutorial.checking.events import Location, RandomFetch, Step
+from ddp_tutorial.checking.events import RandomFetch, Step
 from ddp_tutorial.checking.rules import same_data
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    WARNING,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    capitalize_first,
-    format_ranks,
-)
+from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import Location, capitalize_first, format_ranks
 
 LESSON = "04"
 SEED_FUNCTIONS = {

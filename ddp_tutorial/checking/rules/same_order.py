@@ -9,18 +9,11 @@ from itertools import pairwise
 import numpy as np
 
 from ddp_tutorial.checking.event_logs import EventLog
-from ddp_tutorial.checking.events import LoaderPass, Location, LoopEnded, LoopRun, RandomFetch, Step
+from ddp_tutorial.checking.events import LoaderPass, LoopEnded, LoopRun, RandomFetch, Step
 from ddp_tutorial.checking.rules.same_data import indices_identify_samples, sample_hashes_of
 from ddp_tutorial.checking.run import Run, end_of_pass, training_passes
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    WARNING,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    pluralize,
-)
+from ddp_tutorial.checking.verdicts import FAULT, WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import Location, pluralize
 
 LESSON = "04"
 SHUFFLING = re.compile(r"randperm\(|permutation\(|shuffle\(")

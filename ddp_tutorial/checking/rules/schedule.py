@@ -3,17 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from ddp_tutorial.checking.events import (
-    Location,
-    LoopEnded,
-    Schedule,
-    ScheduleForecast,
-    ScheduleTick,
-)
+from ddp_tutorial.checking.events import LoopEnded, Schedule, ScheduleForecast, ScheduleTick
 from ddp_tutorial.checking.lr_curve import Curve, Horizon
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.run_length import RunLength, plan_length
-from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict, pluralize
+from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import Location, pluralize
 
 LESSON = "12"
 NEGLIGIBLE = 5e-5  # A rate below this fraction of its peak trains nothing.

@@ -5,17 +5,8 @@ from collections import defaultdict
 from ddp_tutorial.checking.events import CheckpointSaved
 from ddp_tutorial.checking.job import StopReason
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    called_from,
-    capitalize_first,
-    display_path,
-    format_ranks,
-)
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict, called_from
+from ddp_tutorial.instrumenting.wording import capitalize_first, display_path, format_ranks
 
 LESSON = "04"
 

@@ -9,15 +9,8 @@ from ddp_tutorial.checking.events import Collective, Effect, LoopEnded, LoopRun
 from ddp_tutorial.checking.rules.later_decisions import UntakenBranch, untaken_branches
 from ddp_tutorial.checking.rules.mismatched_collectives import describe_divergence
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    format_location,
-    format_ranks,
-)
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import format_location, format_ranks
 
 LESSON = "12"
 FIX = (

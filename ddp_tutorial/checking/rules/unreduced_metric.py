@@ -28,14 +28,8 @@ from ddp_tutorial.checking.events import (
     ReducedValues,
 )
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    WARNING,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    format_location,
-)
+from ddp_tutorial.checking.verdicts import WARNING, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import format_location
 
 LESSON = "04"
 FIX = (

@@ -9,8 +9,8 @@ from ddp_tutorial.checking.verdicts import (
     Passed,
     Verdict,
     called_from,
-    display_path,
 )
+from ddp_tutorial.instrumenting.wording import display_path
 
 LESSON = "04"
 

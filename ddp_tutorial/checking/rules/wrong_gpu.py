@@ -5,16 +5,8 @@ from collections import defaultdict
 from ddp_tutorial.checking.event_logs import EventLog
 from ddp_tutorial.checking.events import GpuSelected, GpuUsed
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import (
-    FAULT,
-    Finding,
-    NotChecked,
-    Passed,
-    Verdict,
-    capitalize_first,
-    format_ranks,
-    pluralize,
-)
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import capitalize_first, format_ranks, pluralize
 
 LESSON = "05"
 USE_LOCAL_RANK = "Choose the GPU by the local rank. The global rank keeps counting across nodes."

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddp_tutorial.checking.events import Location, Step
+from ddp_tutorial.checking.events import Step
 from ddp_tutorial.checking.experiments import record_run
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import Location
 
 LESSON = "03"
 STEPS_TO_COMPARE = 4

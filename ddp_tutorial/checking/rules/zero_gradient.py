@@ -4,7 +4,8 @@ import numpy as np
 
 from ddp_tutorial.checking.events import Step
 from ddp_tutorial.checking.run import Run
-from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict, pluralize
+from ddp_tutorial.checking.verdicts import FAULT, Finding, NotChecked, Passed, Verdict
+from ddp_tutorial.instrumenting.wording import pluralize
 
 LESSON = "01"
 

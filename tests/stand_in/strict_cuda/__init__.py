@@ -15,7 +15,7 @@ from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
 from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
 from ddp_tutorial.checking.cuda.queries import mock_cuda_api, mock_function
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
-from ddp_tutorial.checking.patching import intercept
+from ddp_tutorial.instrumenting.patching import intercept
 from strict_cuda.collectives import simulate_nccl
 from strict_cuda.devices import USED, keep_devices_in_files
 from strict_cuda.operations import enforce_devices

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_tutorial.checking.patching import intercept
+from ddp_tutorial.instrumenting.patching import intercept
 from ddp_tutorial.world import hold_group_until_exit
 from strict_cuda.devices import device_name, gpu_of, is_user_call, tensors_in
 

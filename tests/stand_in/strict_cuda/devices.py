@@ -6,13 +6,15 @@ import weakref
 
 import torch
 
-from ddp_tutorial.checking import patching
+from ddp_tutorial.checking import cuda
+from ddp_tutorial.instrumenting import patching
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 PASS_THROUGH_FILES = (
     *(TORCH + name for name in ("overrides", "_tensor.py", "functional", "nn/functional", "_jit")),
     os.path.dirname(__file__),
-    os.path.dirname(patching.__file__),
+    os.path.dirname(cuda.__file__),
+    patching.__file__,
 )
 LAYERS = TORCH + "nn/modules/"
 

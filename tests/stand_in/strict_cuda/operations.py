@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ddp_tutorial.checking.cuda.queries import mock_function
-from ddp_tutorial.checking.patching import intercept
+from ddp_tutorial.instrumenting.patching import intercept
 from strict_cuda.devices import device_name, gpu_of, is_user_call, set_gpu, storage_of, tensors_in
 
 DEVICE_QUERIES = {

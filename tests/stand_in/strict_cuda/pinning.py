@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ddp_tutorial.checking.patching import intercept
+from ddp_tutorial.instrumenting.patching import intercept
 from strict_cuda.devices import storage_of, tensors_in
 
 

@@ -3,7 +3,7 @@
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from ddp_tutorial.checking.patching import intercept
+from ddp_tutorial.instrumenting.patching import intercept
 from strict_cuda.devices import set_gpu
 
 

@@ -16,8 +16,8 @@ import tokenize
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
-from ddp_tutorial.checking.recording.overlay import Overlay
+from ddp_tutorial.instrumenting.overlay import Overlay
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 READING_FUNCTIONS = ("stat", "access", "chdir", "listxattr", "getxattr", "statvfs")

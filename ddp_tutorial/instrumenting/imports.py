@@ -6,9 +6,9 @@ from importlib import _bootstrap_external
 from importlib.machinery import SourceFileLoader
 from types import SimpleNamespace
 
-from ddp_tutorial.checking.patching import Function, intercept, set_attributes
-from ddp_tutorial.checking.recording.overlay import Overlay
-from ddp_tutorial.checking.recording.recorder import LIBRARIES
+from ddp_tutorial.instrumenting.overlay import Overlay
+from ddp_tutorial.instrumenting.patching import Function, intercept, set_attributes
+from ddp_tutorial.instrumenting.user_code import LIBRARIES
 
 
 def import_through_overlay(overlay: Overlay) -> None:

@@ -12,9 +12,8 @@ from urllib.parse import quote, unquote, urlsplit
 import numpy as np
 import torch
 
-from ddp_tutorial.checking.patching import Function, intercept
-from ddp_tutorial.checking.recording.overlay import SHARED_MEMORY, Overlay
-from ddp_tutorial.checking.recording.side_effects import on_import
+from ddp_tutorial.instrumenting.overlay import SHARED_MEMORY, Overlay
+from ddp_tutorial.instrumenting.patching import Function, intercept, on_import
 
 # For each module, the functions that take a path: (name, the path's position, its keyword, mode).
 # Without a mode, the function takes one as the argument after the path.

@@ -10,16 +10,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
-from ddp_tutorial.checking.launchers import SITECUSTOMIZE_FOLDER
-from ddp_tutorial.checking.patching import Function, intercept
-from ddp_tutorial.checking.plan import SCRATCH_VARIABLE
-from ddp_tutorial.checking.recording.overlay import SHARED_MEMORY, Overlay
-from ddp_tutorial.checking.recording.recorder import Recorder
+from ddp_tutorial.instrumenting.environment import SITECUSTOMIZE_FOLDER
+from ddp_tutorial.instrumenting.overlay import SHARED_MEMORY, Overlay
+from ddp_tutorial.instrumenting.patching import Function, intercept
+from ddp_tutorial.instrumenting.scratch import SCRATCH_VARIABLE, Scratch
 
 WRITING_PROGRAMS = "rm|rmdir|mv|cp|ln|mkdir|touch|tee|rsync|scp|sbatch|scancel|aws|gsutil|rclone"
 WRITING_COMMAND = re.compile(
@@ -40,6 +40,7 @@ HARMLESS_REDIRECTION = re.compile(r"\d?>\s*/dev/(null|stdout|stderr)\b|\d?>&\d\b
 VARIABLE_ASSIGNMENT = re.compile(r"(?!PYTHON|PATH=)\w+=")
 # These options stop Python from loading the sitecustomize module that installs the overlay.
 ISOLATING_OPTION = re.compile(r"-[A-Za-z]*[EIS][A-Za-z]*")
+COMPILER_MODULES = ("torch._inductor.", "triton.")
 MAX_SCRIPT_BYTES = 2**16
 NO_OP = ["/bin/sh", "-c", "true"]
 
@@ -87,7 +88,7 @@ def find_program(name: str, environment: Environment) -> str:
 
 
 def is_instrumented_python(words: list[str], environment: Environment) -> bool:
-    """Whether this starts the checker's own Python in a way that installs the overlay."""
+    """Whether this starts our own Python in a way that installs the overlay."""
     folder, name = os.path.split(find_program(words[0], environment))
     options = takewhile(lambda word: word.startswith("-"), words[1:])
     return (
@@ -115,9 +116,15 @@ def mentions_shared_memory(path: str) -> bool:
         return SHARED_MEMORY.encode() in file.read(MAX_SCRIPT_BYTES)
 
 
+def is_called_by_compiler() -> bool:
+    """torch.compile starts compilers, which write only to its cache in the scratch folder."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(COMPILER_MODULES) for name in modules)
+
+
 class ProgramGuard:
-    def __init__(self, recorder: Recorder, overlay: Overlay) -> None:
-        self.recorder, self.overlay = recorder, overlay
+    def __init__(self, scratch: Scratch, overlay: Overlay, on_skip: Callable[[], None]) -> None:
+        self.scratch, self.overlay, self.on_skip = scratch, overlay, on_skip
         intercept(os, "system")(self.system)
         intercept(subprocess.Popen, "__init__")(self.popen)
         # All the other exec and spawn functions call one of these.
@@ -125,9 +132,11 @@ class ProgramGuard:
             intercept(os, name)(self.execute)
 
     def skips(self, args: Any, environment: Environment | None = None, folder: Any = None) -> bool:
+        if is_called_by_compiler():
+            return False
         words = list(map(os.fsdecode, args))
         with self.overlay.bypassed():
-            is_confined = self.recorder.scratch.landlock_marker.exists()
+            is_confined = self.scratch.landlock_marker.exists()
             is_confined &= not may_reach_shared_memory(words, os.fsdecode(folder or "."))
             environment = os.environ if environment is None else environment
             # A script may rely on the error that a missing program raises.
@@ -137,7 +146,7 @@ class ProgramGuard:
             if (is_confined or is_missing) and not is_known_to_write(words):
                 return False
             Path(self.overlay.command_was_skipped).touch()
-        self.recorder.note("skipped a command")
+        self.on_skip()
         return True
 
     def system(self, original: Function, command: Any) -> Any:

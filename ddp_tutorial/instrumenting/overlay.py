@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ddp_tutorial.checking.plan import ScratchDir
+from ddp_tutorial.instrumenting.scratch import Scratch
 
 SHARED_MEMORY = "/dev/shm"  # Unlike the rest of /dev, it holds ordinary files.
 SYSTEM_PATH = re.compile(rf"(?!{SHARED_MEMORY}(/|$))/(dev|proc|sys)(/|$)")
@@ -23,7 +23,7 @@ MAX_SYMLINKS = 40
 class Overlay:
     """The methods need the unpatched `os` functions, so call them inside `bypassed()`."""
 
-    def __init__(self, scratch: ScratchDir) -> None:
+    def __init__(self, scratch: Scratch) -> None:
         self.root, self.deleted = str(scratch.overlay), str(scratch.deleted)
         self.temp, self.scratch_root = str(scratch.temp), str(scratch.root)
         self.command_was_skipped = str(scratch.root / "command-skipped")

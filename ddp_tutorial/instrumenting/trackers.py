@@ -1,23 +1,19 @@
-"""Patches libraries as they are imported, and stops experiment trackers from logging the run."""
+"""Stops experiment trackers from logging the run."""
 
-import sys
-from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from ddp_tutorial.checking.patching import Function, intercept
+from ddp_tutorial.instrumenting.patching import Function, intercept
 
-
-def on_import(actions: dict[str, Function]) -> None:
-    """Call `actions[name](module)` if the module `name` is imported, now or later."""
-    for name in actions.keys() & sys.modules.keys():
-        actions[name](sys.modules[name])
-
-    @intercept(SourceFileLoader, "exec_module")
-    def execute(original: Function, loader: SourceFileLoader, module: ModuleType) -> None:
-        original(loader, module)
-        if module.__name__ in actions:
-            actions[module.__name__](module)
+TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_MODE": "DISABLED",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 def disable_wandb(wandb: ModuleType) -> None:

@@ -1,7 +1,9 @@
 """Helpers for monkey-patching functions of torch and the standard library."""
 
 import functools
+import sys
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +11,7 @@ Function = Callable[..., Any]
 
 
 class MissingTarget(Exception):
-    """The installed version of a package lacks something that the checker has to patch."""
+    """The installed version of a package lacks something that has to be patched."""
 
     def __init__(self, message: str, package: str = "torch") -> None:
         super().__init__(message)
@@ -58,3 +60,15 @@ def set_attributes(owner: object, **attributes: object) -> None:
         if isinstance(owner, ModuleType | type) and package_of(owner) == "torch":
             require(owner, name)
         setattr(owner, name, value)
+
+
+def on_import(actions: dict[str, Function]) -> None:
+    """Call `actions[name](module)` if the module `name` is imported, now or later."""
+    for name in actions.keys() & sys.modules.keys():
+        actions[name](sys.modules[name])
+
+    @intercept(SourceFileLoader, "exec_module")
+    def execute(original: Function, loader: SourceFileLoader, module: ModuleType) -> None:
+        original(loader, module)
+        if module.__name__ in actions:
+            actions[module.__name__](module)

@@ -1,8 +1,9 @@
-"""On PYTHONPATH during a check, to instrument every Python interpreter that the script starts."""
+"""On the script's PYTHONPATH, to instrument every Python interpreter that it starts."""
 
 import os
 import runpy
 import sys
+from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,11 +28,11 @@ def instrument() -> None:
     if is_exempt or not find_spec("torch"):
         return
     if not find_spec("ddp_tutorial"):
-        sys.path.append(str(Path(__file__).parents[4]))
-    from ddp_tutorial.checking.plan import SCRATCH_VARIABLE, ScratchDir
-    from ddp_tutorial.checking.recording.install import instrument_new_interpreter
+        sys.path.append(str(Path(__file__).parents[3]))
+    from ddp_tutorial.instrumenting.environment import HOOKS_VARIABLE, SCRATCH_VARIABLE
 
-    instrument_new_interpreter(ScratchDir(Path(os.environ[SCRATCH_VARIABLE])))
+    hooks = import_module(os.environ[HOOKS_VARIABLE])
+    hooks.instrument_new_interpreter(Path(os.environ[SCRATCH_VARIABLE]))
 
 
 if __name__ == "sitecustomize":

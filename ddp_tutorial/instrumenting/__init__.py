@@ -1,0 +1,1 @@
+"""What `check` and `profile` share: running an unchanged script, and protecting files."""
