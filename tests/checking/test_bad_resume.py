@@ -326,6 +326,21 @@ def test_a_crash_on_resuming_is_quoted():
     assert verdict == "not checked" and "FileNotFoundError" in reason and "typo.pt" in reason
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("saved_epoch, is_found", [("epoch", True), ("epoch + 1", False)])
+def test_the_order_is_checked_although_the_gradients_are_zero(saved_epoch, is_found):
+    edits = {
+        "labels).backward()": "labels).mul(0).backward()",
+        'torch.save(state, "last.tmp")': 'torch.save(state, "last.pt")',
+        'os.replace("last.tmp", "last.pt")': "",
+        "save(epoch + 1)": f"save({saved_epoch})",
+    }
+    Path("train.py").write_text(edited("resumable", edits))
+    report = check_script("train.py", nodes=1)
+    assert ("batches of epoch 1 again" in str(report)) == is_found, str(report)
+    assert ("bad-resume" in {each["rule"] for each in report["not_checked"]}) != is_found
+
+
 def test_resume_args_may_be_a_single_flag():
     args = parse_command(["check", "--resume-args", "--resume", "train.py", "--", "--lr", "1"])
     assert (args.resume_args, args.script_args) == ("--resume", ["--lr", "1"])

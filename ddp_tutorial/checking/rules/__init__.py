@@ -41,7 +41,7 @@ CONSEQUENCES = {
 }
 # A rule that runs the script again is skipped if one of these earlier rules has a finding.
 PREREQUISITES = {
-    "bad-resume": ("uneven-steps", "mismatched-collectives", "zero-gradient", "replicas-differ"),
+    "bad-resume": ("uneven-steps", "mismatched-collectives", "replicas-differ"),
     "differs-from-one-process": (
         *("uneven-steps", "mismatched-collectives", "zero-gradient"),
         *("replicas-differ", "wrong-gradient", "same-data"),

@@ -234,6 +234,7 @@ class Comparison:
             if Path(load.path) in written
         ]
         self.location = self.loads[0].location if self.loads else self.save.location
+        self.introduction = f"The script was run again from its save after step {self.steps:,}."
 
     def step_of_checkpoint(self) -> int:
         """The script may have chosen an earlier checkpoint than the last, such as the best one."""
@@ -282,6 +283,8 @@ class Comparison:
             return NotChecked("run again after a save, it trained other parameters")
         if not all(np.isfinite(each.saved.weights).all() for each in self.trained):
             return NotChecked("the saved weights are not finite")
+        if all(rows_match(each.saved.weights, each.initial.weights).all() for each in self.trained):
+            return self.check_order_alone()
         has_weights = any(self.restored(each, "weights").any() for each in self.trained)
         if not self.means_to_resume(has_weights):
             how = "loaded only weights, as for fine-tuning" if has_weights else "did not resume"
@@ -296,8 +299,7 @@ class Comparison:
             evidence = " ".join(finding.evidence for finding in findings)
             return replace(
                 findings[0],
-                evidence=f"The script was run again from its save after step {self.steps:,}. "
-                + evidence,
+                evidence=f"{self.introduction} {evidence}",
                 fix=" ".join(finding.fix for finding in findings),
             )
         return next((each for each in verdicts if isinstance(each, NotChecked)), Passed())
@@ -517,6 +519,15 @@ class Comparison:
                 with suppress(UnicodeError):
                     texts.append(file.read_text())
         return set(map(int, WHOLE_NUMBER.findall(" ".join(texts))))
+
+    def check_order_alone(self) -> Verdict:
+        """Weights that never change show neither that a run resumed, nor from which save."""
+        saves = [save for rank in self.first.ranks for save in rank.events_of(CheckpointSaved)]
+        is_last_save = {save.path for save in saves} == {load.path for load in self.loads}
+        order = self.check_order()
+        if isinstance(order, Finding) and is_last_save and not self.data.starts_over:
+            return replace(order, evidence=f"{self.introduction} {order.evidence}")
+        return NotChecked("the weights had not changed when they were saved")
 
     def check_order(self) -> Verdict:
         if self.data.position is Position.UNKNOWN:
