@@ -41,7 +41,7 @@ FUNCTIONAL_COLLECTIVES = ("all_reduce", "all_reduce_coalesced", "all_gather_into
 # What these packages open is a log, a pipe to a child or the checker's own record, and no result.
 IGNORED_WRITERS = (
     *("logging.", "loguru.", "tensorboard.", "tensorboardX."),
-    *("subprocess.", "multiprocessing.", "ddp_tutorial.checking."),
+    *("subprocess.", "multiprocessing.", "ddp_tutorial.checking.", "ddp_tutorial.instrumenting."),
 )
 MAX_EVENTS = 5000
 MAX_METRICS = 8
@@ -80,6 +80,7 @@ class MetricHooks:
         self.recorder = recorder
         self.recorded: set[Hashable] = set()
         self.batch = 0
+        self.batch_size: int | None = None
         self.batch_metrics: set[float | None] = set()
         self.files: weakref.WeakSet[Any] = weakref.WeakSet()
         for function in REDUCTIONS:
@@ -118,6 +119,7 @@ class MetricHooks:
         is_evaluating = recorder.in_top_level_code and not torch.is_grad_enabled()
         if is_evaluating and next(module.parameters(), None) is not None:
             inputs = next(tensors_in([args, kwargs]), None)
+            self.batch_size = len(inputs) if inputs is not None and inputs.dim() else None
             loaded = None if recorder.loader_pass is None else self.loaded_slice
             found = find_rows(inputs) or find_rows(loaded)
             if found and self.is_first((recorder.counts.steps, *found)):
@@ -141,13 +143,16 @@ class MetricHooks:
             self.count_metric(result)
 
     def count_metric(self, result: torch.Tensor) -> None:
-        """Count a batch's distinct values, so that `loss.mean()` is not a second metric."""
+        """Count a batch's distinct values, so that `loss.mean()` is not a second metric.
+
+        A count of the batch's samples is no metric either.
+        """
         recorder = self.recorder
         if self.batch != recorder.counts.forwards:
             self.batch, self.batch_metrics = recorder.counts.forwards, set()
         if recorder.in_forward:  # Only the model's last result can be its loss.
             self.batch_metrics = {as_number(result)} if result.is_floating_point() else set()
-        else:
+        elif result.is_floating_point() or as_number(result) != self.batch_size:
             self.batch_metrics.add(as_number(result))
         count = len(self.batch_metrics)
         key = "count", recorder.counts.steps, recorder.loader_pass, count
