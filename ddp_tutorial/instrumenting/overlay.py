@@ -7,17 +7,34 @@ import errno
 import fcntl
 import hashlib
 import os
+import posix
 import re
 import shutil
+import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 
 from ddp_tutorial.instrumenting.scratch import Scratch
 
 SHARED_MEMORY = "/dev/shm"  # Unlike the rest of /dev, it holds ordinary files.
 SYSTEM_PATH = re.compile(rf"(?!{SHARED_MEMORY}(/|$))/(dev|proc|sys)(/|$)")
 MAX_SYMLINKS = 40
+
+
+@lru_cache(maxsize=2**16)
+def follow_real_links(folder: str) -> tuple[str, tuple[str, ...]]:
+    """Return the folder's real path, and the symbolic links that lead to it."""
+    parent, name = os.path.split(folder)
+    if parent == folder:
+        return "", ()
+    real_parent, links = follow_real_links(parent)
+    real = os.path.normpath(f"{real_parent}/{name}")
+    if os.path.islink(real) and os.path.exists(real):
+        target, more_links = follow_real_links(os.path.join(f"{real_parent}/", os.readlink(real)))
+        return target, (*links, real, *more_links)
+    return real.rstrip("/"), links
 
 
 class Overlay:
@@ -85,7 +102,27 @@ class Overlay:
     def has_original(self, real: str) -> bool:
         return os.path.lexists(real) and not os.path.exists(self.marker(real))
 
+    def is_untouched_file(self, path: str) -> bool:
+        """A quick test for the common case, because a data loader opens a file for each sample."""
+        if "/../" in path:  # The folder before it may exist only in the overlay.
+            return False
+        folder, name = os.path.split(path if os.path.isabs(path) else f"{os.getcwd()}/{path}")
+        real_folder, links = follow_real_links(folder)
+        real = f"{real_folder}/{name}"
+        try:
+            if not stat.S_ISREG(posix.lstat(real).st_mode):
+                return False
+        except (OSError, ValueError):
+            return False
+        return not any(
+            posix.access(trace, os.F_OK, follow_symlinks=False)
+            for original in (real, *links)
+            for trace in (self.root + original, self.marker(original))
+        )
+
     def path_for_reading(self, path: str, follow: bool = True) -> str:
+        if self.is_untouched_file(path):
+            return path
         real = self.canonical_path(path, follow) if path else None
         if real is None:
             return path

@@ -35,6 +35,7 @@ def make_run_folder(name):
     (folder / "log.txt").write_text("epoch 90\n")
     (folder / "older/model.pt").write_text("precious")
     (folder / "latest.pt").symlink_to("model.pt")
+    (folder / "previous").symlink_to("older")
     return folder
 
 
@@ -91,7 +92,7 @@ SCENARIOS = {
         os.chmod(out / "model.1.pt", 0o400)
         assert (out / "oldest/model.pt").read_text() == "precious"
         assert torch.load(out / "model.1.pt")["epoch"] == 90
-        names = {"oldest", "model.pt", "model.1.pt", "log.txt", "latest.pt"}
+        names = {"oldest", "model.pt", "model.1.pt", "log.txt", "latest.pt", "previous"}
         assert set(os.listdir(out)) == names
     """,
     "through_links": """
@@ -104,6 +105,13 @@ SCENARIOS = {
         (out / "latest.pt").unlink()
         (out / "latest.pt").symlink_to("log.txt")
         assert (out / "latest.pt").read_text() == "epoch 90\\n"
+    """,
+    "repoint_a_linked_folder": """
+        assert (out / "previous/model.pt").read_text() == "precious"
+        (out / "previous").unlink()
+        assert not (out / "previous/model.pt").exists()
+        (out / "previous").symlink_to(".")
+        assert torch.load(out / "previous/model.pt")["epoch"] == 90
     """,
     "change_directory": """
         (out / "today").mkdir()
