@@ -100,7 +100,9 @@ class Overlay:
         return f"{self.deleted}/{hashlib.sha1(os.fsencode(real)).hexdigest()}"
 
     def has_original(self, real: str) -> bool:
-        return os.path.lexists(real) and not os.path.exists(self.marker(real))
+        # A resolved path leads through a link only if the script has removed that link.
+        is_cut_off = follow_real_links(os.path.dirname(real))[1]
+        return not is_cut_off and os.path.lexists(real) and not os.path.exists(self.marker(real))
 
     def is_untouched_file(self, path: str) -> bool:
         """A quick test for the common case, because a data loader opens a file for each sample."""

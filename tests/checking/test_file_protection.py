@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ddp_tutorial import check_script
-from ddp_tutorial.checking.recording import programs
+from ddp_tutorial.instrumenting import programs
 from ddp_tutorial.instrumenting.environment import SITECUSTOMIZE_FOLDER
 from ddp_tutorial.instrumenting.scratch import SCRATCH_VARIABLE
 from support import chats, require, templates
@@ -356,7 +356,7 @@ def assert_resumes_without_changes(name, *args):
 
 @pytest.mark.slow
 def test_a_stopped_pretraining_run_is_resumed_and_left_unchanged():
-    assert_resumes_without_changes("train_lm.py", "--width", 16, "--layers", 1)
+    assert_resumes_without_changes("train_lm.py", "--width", 16, "--layers", 1, "--save-every", 10)
 
 
 @pytest.mark.slow
