@@ -180,7 +180,7 @@ SCENARIOS = {
         folder = os.open(out, os.O_RDONLY)
         os.unlink("log.txt", dir_fd=folder)
         os.rename("model.pt", "moved.pt", src_dir_fd=folder, dst_dir_fd=folder)
-        assert set(os.listdir(out)) == {"older", "moved.pt", "latest.pt"}
+        assert set(os.listdir(out)) == {"older", "moved.pt", "latest.pt", "previous"}
     """,
     "import_what_was_written": """
         import importlib, sys
@@ -356,7 +356,7 @@ def assert_resumes_without_changes(name, *args):
 
 @pytest.mark.slow
 def test_a_stopped_pretraining_run_is_resumed_and_left_unchanged():
-    assert_resumes_without_changes("train_lm.py", "--width", 16, "--layers", 1, "--save-every", 10)
+    assert_resumes_without_changes("train_lm.py", "--width", 16, "--layers", 1)
 
 
 @pytest.mark.slow

@@ -105,10 +105,13 @@ class PeriodicBranches:
         if recorder.plan.truncation is not Truncation.NORMAL or not recorder.in_top_level_code:
             return False
         previous, period.previous = period.previous, (int(count), steps)
-        if count != FORCED_COUNT or int(interval) <= FORCED_COUNT or steps < STEPS_BEFORE_FORCING:
+        # A script that resumes from the user's checkpoint counts on from a later step.
+        has_resumed = int(count) > steps + 1 and not recorder.plan.files_from
+        is_due = count == FORCED_COUNT or (has_resumed and steps == FORCED_COUNT)
+        if not is_due or int(interval) <= FORCED_COUNT or steps < STEPS_BEFORE_FORCING:
             return False
         # This tells a count of steps or epochs from a rank, a size or a count of micro-batches.
-        counts_steps = previous and previous[0] == FORCED_COUNT - 1 and previous[1] < steps
+        counts_steps = previous and previous[0] == int(count) - 1 and previous[1] < steps
         if not (counts_steps or (period.is_nested and self.forced_at_step == steps)):
             return False
         if not period.is_worth_forcing(self.call_graph):
