@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ddp_tutorial.launching.launcher import launch
     from ddp_tutorial.launching.reports import HangError, RankError
     from ddp_tutorial.models import make_model
+    from ddp_tutorial.profiling.profiler import profile_script
     from ddp_tutorial.training.evaluation import evaluate
     from ddp_tutorial.training.fitting import fit
     from ddp_tutorial.training.loop import train_epoch
@@ -33,6 +34,7 @@ _MODULES = {
     "load_images": "data.images.sources",
     "make_model": "models",
     "process_group": "world",
+    "profile_script": "profiling.profiler",
     "stream_shards": "data.shards.stream",
     "train_epoch": "training.loop",
     "write_shards": "data.shards.writing",
@@ -49,6 +51,7 @@ __all__ = [
     "load_images",
     "make_model",
     "process_group",
+    "profile_script",
     "stream_shards",
     "train_epoch",
     "write_shards",
@@ -59,7 +62,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = import_module(f"{__name__}.{_MODULES[name]}")
-    if name in ("launch", "check_script"):
+    if name in ("launch", "check_script", "profile_script"):
         import_module(f"{__name__}.launching.processes").warm_up()
     return getattr(module, name)
 

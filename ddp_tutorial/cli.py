@@ -11,6 +11,7 @@ from ddp_tutorial.checking.command import add_check_arguments, run_check
 from ddp_tutorial.cluster.command import add_job_arguments, job_file, parse_with_script_args
 from ddp_tutorial.course.lessons import course_notebooks, find_lesson, own_course
 from ddp_tutorial.errors import UsageError
+from ddp_tutorial.profiling.command import add_profile_arguments, run_profile
 
 
 def init(args: argparse.Namespace) -> bool:
@@ -67,6 +68,10 @@ def job(args: argparse.Namespace) -> bool:
 
 def check(args: argparse.Namespace) -> bool:
     sys.exit(run_check(args))  # The checker has more exit codes than success and failure.
+
+
+def profile(args: argparse.Namespace) -> bool:
+    sys.exit(run_profile(args))
 
 
 def doctor(args: argparse.Namespace) -> bool:
@@ -128,13 +133,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("folder", metavar="RUN_FOLDER", type=Path, help="the run's --out")
 
     add_check_arguments(command(check, "run a DDP script on CPU ranks, and find silent bugs"))
+    add_profile_arguments(command(profile, "time a DDP script's steps, and say why they are slow"))
     add_job_arguments(command(job, "print a job file for Slurm, Kubernetes or Kubeflow"))
     command(doctor, "diagnose this machine, or the whole job under torchrun, and suggest fixes")
     return parser
 
 
 def parse_command(words: list[str]) -> argparse.Namespace:
-    if words[:1] in (["job"], ["check"]):
+    if words[:1] in (["job"], ["check"], ["profile"]):
         return parse_with_script_args(make_parser(), words)
     return make_parser().parse_args(words)
 

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import os
-import sys
 from pathlib import Path
 
 from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import write_text
+from ddp_tutorial.instrumenting.wording import print_report
 
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +60,5 @@ def run_check(args: argparse.Namespace) -> int:
     )
     if args.json:
         write_text(args.json, json.dumps(report, indent=2) + "\n")
-    try:
-        print(report, flush=True)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print_report(report)
     return report.exit_code

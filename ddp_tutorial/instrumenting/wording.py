@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import sys
 import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -53,3 +54,10 @@ def wrap(text: str, indent: str = "") -> list[str]:
         )
         lines += [line] if line.startswith(" ") or not parts else parts
     return [f"{indent}{line}".rstrip() for line in lines]
+
+
+def print_report(report: object) -> None:
+    try:
+        print(report, flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -62,10 +62,12 @@ def python_module(module: str, *args: object) -> list[str]:
     return [sys.executable, "-c", code, *map(str, args)]
 
 
-def spawn_rank(folder: Path, rank: int, module: str) -> RankProcess:
+def spawn_rank(
+    folder: Path, rank: int, module: str, environment: Mapping[str, str] | None = None
+) -> RankProcess:
     process = subprocess.Popen(
         python_module(module, folder, rank),
-        env={**PASSIVE_OPENMP, **os.environ},
+        env=environment or {**PASSIVE_OPENMP, **os.environ},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

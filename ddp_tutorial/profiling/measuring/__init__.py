@@ -1,0 +1,1 @@
+"""Runs inside the script's processes, to time its steps."""
