@@ -6,9 +6,17 @@ import numpy as np
 
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.instrumenting.wording import Location
-from ddp_tutorial.profiling.measurements import BETWEEN, PHASES, WAITING, Measurement, StepTimes
+from ddp_tutorial.profiling.measurements import (
+    BETWEEN,
+    DATA,
+    PHASES,
+    WAITING,
+    Measurement,
+    StepTimes,
+)
 
 MIN_GAIN = 0.1  # A cause that costs a smaller fraction of the step is no finding.
+MIN_STANDARD_ERRORS = 2.5  # How far a straggler's lead must stand out from the noise.
 
 
 class Timings:
@@ -56,7 +64,18 @@ class Timings:
         gaps = -np.diff(means[order])[: max(1, len(order) * 3 // 4)]
         if not len(gaps) or means[order[0]] - means[order[gaps.argmax() + 1]] < self.min_seconds:
             return []
-        return order[: gaps.argmax() + 1]
+        slow, others = order[: gaps.argmax() + 1], order[gaps.argmax() + 1 :]
+        # On a busy machine some rank is always the slowest by chance.
+        lead = self.own_seconds[slow[0]] - self.own_seconds[others[0]]
+        if lead.mean() < MIN_STANDARD_ERRORS * lead.std() / np.sqrt(len(lead)):
+            return []
+        # Workers keep loading while their rank waits for another. If it must still wait for them,
+        # they are as slow as the other rank's.
+        loader = self.ranks[others[0]].loader
+        is_starved = self.counts("loader_seconds")[others[0]].mean() >= self.min_seconds
+        data = self.seconds(DATA).mean(axis=1)
+        is_late_for_data = data[slow[0]] - data[others[0]] > lead.mean() / 2
+        return [] if loader and loader.workers and is_starved and is_late_for_data else slow
 
     @property
     def typical_ranks(self) -> list[int]:
@@ -84,7 +103,11 @@ class Timings:
     @property
     def is_rank_0_doing_chores(self) -> bool:
         """Scripts log and save on rank 0. That is work between steps, rather than a slow rank."""
-        return self.stragglers == [0] and self.slow_phase == BETWEEN
+        if self.stragglers:
+            return self.stragglers == [0] and self.slow_phase == BETWEEN
+        first, *others = self.seconds(BETWEEN).mean(axis=1)  # A rare chore makes no straggler.
+        has_peers = bool(others) and self.ranks[0].world_size is not None
+        return has_peers and bool(first - max(others) >= self.min_seconds)
 
     def ranks_on_node(self, rank: int) -> int:
         return sum(other.host == self.ranks[rank].host for other in self.ranks)
@@ -95,6 +118,9 @@ class Timings:
     @property
     def is_oversubscribed(self) -> bool:
         return any(self.ranks_on_node(index) > rank.cores for index, rank in enumerate(self.ranks))
+
+    def locations(self, rank: int, phase: str) -> set[Location]:
+        return {line.location for line in self.ranks[rank].hot_lines if line.phase == phase}
 
     def location(self, rank: int, phase: str) -> Location | None:
         line = self.ranks[rank].hottest(phase)

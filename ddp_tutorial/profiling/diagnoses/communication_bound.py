@@ -1,7 +1,7 @@
 """The all-reduce is not hidden behind the backward pass."""
 
 from ddp_tutorial.profiling.diagnoses.finding import Finding, format_duration
-from ddp_tutorial.profiling.measurements import BACKWARD, WAITING
+from ddp_tutorial.profiling.measurements import BACKWARD, FORWARD, WAITING
 from ddp_tutorial.profiling.timings import Timings
 
 
@@ -15,12 +15,19 @@ def diagnose(timings: Timings) -> Finding | None:
         f"Even the last rank to arrive waits {format_duration(seconds)} a step for collectives, "
         "most of it at this line."
     )
-    is_in_backward = location == timings.location(rank, BACKWARD)
+    is_in_backward = location in timings.locations(rank, BACKWARD)
     all_reduces = round(timings.counts("all_reduces")[rank].mean())
     if is_in_backward and all_reduces > 1:
         evidence += f" DDP all-reduces the gradients {all_reduces} times for each optimizer step."
         fix = "Run all but the last micro-batch under `with model.no_sync():`."
         return Finding(location, evidence, fix, seconds * (all_reduces - 1) / all_reduces)
+    if not is_in_backward and location == timings.location(rank, FORWARD):
+        fix = (
+            "In the forward pass DDP broadcasts buffers, SyncBatchNorm gathers statistics and FSDP "
+            "gathers parameters. Raise the batch size, or drop one that you do not need, as with "
+            "broadcast_buffers=False if the buffers never change."
+        )
+        return Finding(location, evidence, fix, seconds)
     if not is_in_backward:
         fix = (
             "Call this collective less often, or on one large tensor instead of many small ones. "

@@ -14,11 +14,14 @@ ACTIVITIES = {
     BETWEEN: "between steps",
 }
 SAME_WORK = (
-    "Give every rank the same amount of work. If it has that, see whether its GPU is shared, "
+    "Give every rank the same amount of work. If it has that, see whether its device is shared, "
     "throttled or of another model, and try another node."
 )
 FIXES = {
-    DATA: "See whether this rank's samples are costlier, or its node's storage or cores slower.",
+    DATA: (
+        "Raise num_workers, so that loading keeps up on every rank. See whether this rank's "
+        "samples are costlier, or its node's storage or cores slower."
+    ),
     BETWEEN: "Remove the work that only this rank does, or share it among all the ranks.",
 }
 

@@ -6,7 +6,7 @@ to the forward pass, and any other is work between steps.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,13 +16,14 @@ from ddp_tutorial.profiling.measurements import (
     BETWEEN,
     DATA,
     FORWARD,
-    WAITING,
     HotLine,
     Loader,
     StepTimes,
 )
-from ddp_tutorial.profiling.measuring.stacks import Stack, feeds, fork_depth
+from ddp_tutorial.profiling.measuring.stacks import Stack, feeds, fork_depth, is_side_effect
 from ddp_tutorial.profiling.measuring.timeline import Call, Sample, Segment
+
+SHORT_SECONDS = 0.02  # A shorter segment may well fall between two samples.
 
 
 @dataclass
@@ -39,7 +40,7 @@ class MicroStep:
         return next(training, self.forwards[-1] if self.forwards else None)
 
 
-def without_evaluation(calls: list[Call]) -> list[Call]:
+def without_evaluation(calls: list[Call], backward: Call) -> list[Call]:
     """Of the fetches and forward passes before a backward pass, return those that led to it."""
     forwards = [index for index, call in enumerate(calls) if call.phase == FORWARD]
     training = (index for index in forwards if calls[index].is_training)
@@ -47,7 +48,9 @@ def without_evaluation(calls: list[Call]) -> list[Call]:
     has_loader = any(call.phase == DATA for call in calls)
     while start > 0:
         previous = calls[start - 1]
-        if previous.phase == FORWARD:
+        if previous.phase == FORWARD and not feeds(
+            previous.stack, backward.stack, arguments_only=False
+        ):
             is_evaluation = previous.is_trained_model and (previous.is_eval_mode or not has_loader)
             if is_evaluation or calls[start].phase == DATA:
                 break
@@ -56,15 +59,22 @@ def without_evaluation(calls: list[Call]) -> list[Call]:
 
 
 def find_micro_steps(segments: list[Segment]) -> Iterator[MicroStep]:
+    groups: list[tuple[list[Call], list[Call], Call]] = []
     pending: list[Call] = []
     for call in dict.fromkeys(segment.call for segment in segments if segment.call):
         if call.phase in (DATA, FORWARD):
             pending.append(call)
         elif call.phase == BACKWARD:
-            used = without_evaluation(pending)
-            fetches = [each for each in used if each.phase == DATA]
-            yield MicroStep(fetches, [each for each in used if each.phase == FORWARD], call)
+            groups.append((pending, without_evaluation(pending, call), call))
             pending = []
+
+    # An evaluation may come between a batch and its step, so judge each epoch as a whole.
+    seen = Counter(call.epoch for calls, _, _ in groups for call in calls if call.phase == DATA)
+    trained = Counter(call.epoch for _, used, _ in groups for call in used if call.phase == DATA)
+    training_epochs = {epoch for epoch in seen if trained[epoch] > seen[epoch] / 2}
+    for calls, used, backward in groups:
+        fetches = [call for call in calls if call.phase == DATA and call.epoch in training_epochs]
+        yield MicroStep(fetches, [call for call in used if call.phase == FORWARD], backward)
 
 
 def distribute_samples(segments: list[Segment], samples: Iterable[Sample]) -> None:
@@ -76,13 +86,28 @@ def distribute_samples(segments: list[Segment], samples: Iterable[Sample]) -> No
             segment.samples.append(sample)
 
 
-def weighted_stacks(segment: Segment) -> list[tuple[Stack, float]]:
+def pool_samples(segments: list[Segment]) -> dict[Segment, Counter[Stack]]:
+    """Return, for each short gap between two calls, the samples of that same gap in all steps."""
+    pools: dict[tuple[Stack, ...], Counter[Stack]] = defaultdict(Counter)
+    pool_of = {}
+    for before, segment, after in zip(segments, segments[1:], segments[2:]):
+        if segment.call is None and segment.seconds < SHORT_SECONDS:
+            gap = tuple(each.call.stack if each.call else () for each in (before, after))
+            pool_of[segment] = pools[gap]
+            pools[gap].update(sample.stack for sample in segment.samples)
+    return pool_of
+
+
+def weighted_stacks(segment: Segment, pool: Counter[Stack] | None) -> list[tuple[Stack, float]]:
     """Divide a segment's time among its samples. Each stands for the time since the one before.
 
     A sample comes late if the script holds the GIL, so they are not evenly spaced.
     """
     times = [segment.start, *(sample.time for sample in segment.samples)]
     total = times[-1] - times[0]
+    if total <= 0 and pool:
+        seconds_per_sample = segment.seconds / pool.total()
+        return [(stack, count * seconds_per_sample) for stack, count in pool.items()]
     if total <= 0:
         return [((), segment.seconds)]
     return [
@@ -113,6 +138,7 @@ class Attribution:
         self.model_stacks = {call.stack for call in model_calls}
 
         distribute_samples(segments, samples)
+        self.pools = pool_samples(segments)
         counted: set[Call] = set()
         for segment, upcoming in zip(segments, upcoming_calls(segments)):
             if segment.step not in self.steps:
@@ -125,8 +151,11 @@ class Attribution:
     def add_segment(self, segment: Segment, upcoming: Call | None) -> None:
         call = segment.call
         if call is None:
-            for stack, seconds in weighted_stacks(segment):
+            for stack, seconds in weighted_stacks(segment, self.pools.get(segment)):
                 self.add(segment, self.phase_between_calls(stack, upcoming), stack, seconds)
+        elif call.phase == BETWEEN:  # A compiled function that is not the model.
+            phase = self.phase_between_calls(call.stack, upcoming)
+            self.add(segment, phase, call.stack, segment.seconds)
         elif call.phase in (DATA, FORWARD) and call not in self.micro_step_of:  # An evaluation.
             self.add(segment, BETWEEN, call.stack, segment.seconds)
         else:
@@ -150,14 +179,19 @@ class Attribution:
         if upcoming is micro_step.model_call:
             return DATA if stack and is_same_statement else BETWEEN
         backward = micro_step.backward.stack
-        if is_same_statement or feeds(stack, backward, arguments_only=False):
+        if not (is_same_statement or feeds(stack, backward, arguments_only=False)):
+            return BETWEEN
+        # A function that calls the model and returns the loss may also log.
+        model = micro_step.model_call.stack if micro_step.model_call else ()
+        depth, backward_depth = fork_depth(stack, model), fork_depth(stack, backward)
+        if depth is None or backward_depth is None or depth <= backward_depth:
             return FORWARD
-        return BETWEEN
+        return BETWEEN if is_side_effect(stack, depth) else FORWARD
 
     def add(self, segment: Segment, phase: str, stack: Stack, seconds: float) -> None:
         self.steps[segment.step].seconds[phase] += seconds
         if stack:
-            location = self.locate(stack) if phase == WAITING else self.line_in_loop(stack)
+            location = self.line_in_loop(stack) if phase in (DATA, BETWEEN) else self.locate(stack)
             by_step = self.line_seconds[phase, location]
             by_step[segment.step] = by_step.get(segment.step, 0.0) + seconds
 

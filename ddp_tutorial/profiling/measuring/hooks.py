@@ -5,14 +5,17 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial, wraps
+from itertools import count
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 from torch.distributed import distributed_c10d
 from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -21,11 +24,21 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import default_collate
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from ddp_tutorial.instrumenting.patching import Function, intercept
 from ddp_tutorial.instrumenting.wording import Location
-from ddp_tutorial.profiling.measurements import BACKWARD, DATA, FORWARD, OPTIMIZER, WAITING, Loader
+from ddp_tutorial.profiling.measurements import (
+    BACKWARD,
+    BETWEEN,
+    DATA,
+    FORWARD,
+    OPTIMIZER,
+    WAITING,
+    Loader,
+)
 from ddp_tutorial.profiling.measuring.missing_steps import MissingSteps
 from ddp_tutorial.profiling.measuring.stacks import Stack, capture
 from ddp_tutorial.profiling.measuring.timeline import Call, Timeline
@@ -54,6 +67,15 @@ def count_samples(call: Call, batch: object) -> None:
         call.samples, call.elements = tensor.size(0), tensor.numel()
 
 
+def samples_in_batch(batch: object, iterator: Any) -> int:
+    """A custom collate function may pack the samples, list them, or put the time axis first."""
+    batch_size: int = getattr(iterator._index_sampler, "batch_size", None) or 1
+    tensor = first_tensor(batch)
+    if tensor is None or (batch_size > 1 and iterator._collate_fn is not default_collate):
+        return batch_size if batch_size > 1 else 0
+    return tensor.size(0)
+
+
 class PhaseHooks:
     def __init__(
         self,
@@ -66,7 +88,8 @@ class PhaseHooks:
         self.locate, self.on_step = locate, on_step
         self.thread = threading.get_ident()
         self.loader_lines: dict[int, Location] = {}
-        self.loaders: weakref.WeakKeyDictionary[object, Loader] = weakref.WeakKeyDictionary()
+        self.epochs: MutableMapping[object, tuple[Loader, int]] = weakref.WeakKeyDictionary()
+        self.epoch_numbers = count(1)
         self.last_loader: Loader | None = None
         self.trained_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.will_all_reduce = False
@@ -77,6 +100,7 @@ class PhaseHooks:
         intercept(DataLoader, "__init__")(self.create_loader)
         self.patch(DataLoader, "__iter__", self.start_epoch)
         self.patch(_BaseDataLoaderIter, "__next__", self.fetch)
+        intercept(torch, "compile")(self.compile)
         self.patch(torch.autograd, "backward", self.backward)
         self.patch(DistributedDataParallel, "_pre_forward", self.prepare_ddp)
 
@@ -102,15 +126,21 @@ class PhaseHooks:
         os.register_at_fork(after_in_child=partial(setattr, self.timeline, "is_recording", False))
 
     def patch(self, owner: object, name: str, hook: Function, *other_owners: object) -> None:
-        @intercept(owner, name, *other_owners)
+        hook = torch.compiler.disable(hook)
+
         def call_hook(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or threading.get_ident() != self.thread:
                 return original(*args, **kwargs)
             return hook(original, *args, **kwargs)
 
+        intercept(owner, name, *other_owners)(call_hook)
+        # After a graph break, torch.compile would compile these wrappers too, over and over.
+        skip_code(call_hook.__code__)
+        skip_code(getattr(owner, name).__code__)
+
     def enter(self, phase: str, **details: Any) -> Call:
-        needs_stack = self.timeline.is_recording and phase != OPTIMIZER
-        call = Call(phase, capture(sys._getframe(1)) if needs_stack else (), **details)
+        stack = capture(sys._getframe(1)) if self.timeline.is_recording else ()
+        call = Call(phase, stack, **details)
         self.timeline.enter(call)
         self.watch_for_forward_pass()
         return call
@@ -137,29 +167,31 @@ class PhaseHooks:
         file, line = self.loader_lines.get(id(loader.dataset)) or self.locate(())
         depth = loader.num_workers * (loader.prefetch_factor or 0)
         settings = Loader(file, line, loader.num_workers, depth, loader.persistent_workers)
-        call = self.enter(DATA, loader=settings, starts_epoch=True)
+        epoch = next(self.epoch_numbers)
+        call = self.enter(DATA, loader=settings, starts_epoch=True, epoch=epoch)
         try:
             iterator = original(loader)
         finally:
             self.leave(call)
-        self.loaders[iterator] = settings
+        self.epochs[iterator] = settings, epoch
         return iterator
 
     def fetch(self, original: Function, iterator: _BaseDataLoaderIter) -> Any:
-        self.last_loader = self.loaders.get(iterator)
-        call = self.enter(DATA, loader=self.last_loader, starts_epoch=not iterator._num_yielded)
+        self.last_loader, epoch = self.epochs.get(iterator, (None, 0))
+        is_first = not iterator._num_yielded
+        call = self.enter(DATA, loader=self.last_loader, starts_epoch=is_first, epoch=epoch)
         try:
             batch = original(iterator)
         finally:
             self.leave(call)
-        count_samples(call, batch)
+        call.samples = samples_in_batch(batch, iterator)
         return batch
 
     # ----- Forward and backward
 
     def watch_for_forward_pass(self) -> None:
         """Hook every module, but only between calls. So a model's layers run at full speed."""
-        if all(call.phase == OPTIMIZER for call in self.timeline.open_calls):
+        if not self.timeline.open_calls:
             _global_forward_pre_hooks[FORWARD_HOOK_KEY] = self.before_forward
         else:
             _global_forward_pre_hooks.pop(FORWARD_HOOK_KEY, None)
@@ -189,6 +221,39 @@ class PhaseHooks:
         handle = nn.Module.register_forward_hook(
             module, after_forward, with_kwargs=True, always_call=True
         )
+
+    def compile(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """No hook sees a model that is called inside a compiled function, so time the function."""
+        compiled = original(*args, **kwargs)
+        if not isinstance(compiled, FunctionType) or not (args or "model" in kwargs):
+            return compiled
+        has_trained = False
+
+        @wraps(compiled)
+        def run_compiled(*args: Any, **kwargs: Any) -> Any:
+            nonlocal has_trained
+            if torch.compiler.is_compiling():
+                return compiled(*args, **kwargs)
+            if self.timeline.open_calls or threading.get_ident() != self.thread:
+                return compiled(*args, **kwargs)
+            backward_passes = self.missing_steps.backward_passes
+            call = self.enter(FORWARD, is_eval_mode=not torch.is_grad_enabled())
+            try:
+                output = compiled(*args, **kwargs)
+            finally:
+                self.leave(call)
+            call.is_training = self.missing_steps.backward_passes > backward_passes or any(
+                isinstance(leaf, torch.Tensor) and leaf.requires_grad
+                for leaf in tree_leaves(output)
+            )
+            call.is_trained_model = has_trained = has_trained or call.is_training
+            if not has_trained:  # It may be an augmentation or a metric. Its line will tell.
+                call.phase = BETWEEN
+            count_samples(call, (args, kwargs))
+            return output
+
+        skip_code(run_compiled.__code__)
+        return run_compiled
 
     def prepare_ddp(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.will_all_reduce |= model.require_backward_grad_sync and torch.is_grad_enabled()
@@ -225,8 +290,26 @@ class PhaseHooks:
         self.missing_steps.count_zero_grad()
         return self.timed(OPTIMIZER, original, *args, **kwargs)
 
-    def before_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def before_update(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         self.updates.append(self.enter(OPTIMIZER))
+        if kwargs.get("closure"):
+            kwargs = {**kwargs, "closure": partial(self.run_closure, kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):  # The first argument is the optimizer.
+            args = (args[0], partial(self.run_closure, args[1]), *args[2:])
+        return args, kwargs
+
+    @torch.compiler.disable(recursive=False)
+    def run_closure(self, closure: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Lightning runs the rest of the step in a closure. That time is not the optimizer's."""
+        suspended = list(self.timeline.open_calls)
+        if suspended:
+            self.leave(suspended[0])
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            for call in suspended:
+                self.timeline.enter(call)
+            self.watch_for_forward_pass()
 
     def after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         self.leave(self.updates.pop())

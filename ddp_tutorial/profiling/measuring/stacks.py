@@ -11,6 +11,7 @@ from ddp_tutorial.instrumenting.wording import Location
 Stack = tuple[tuple[CodeType, int], ...]  # Each frame's code and line, outermost first.
 LOOPS = (ast.For, ast.While)
 FUNCTIONS = (ast.FunctionDef, ast.Module)
+VARIABLES = (ast.Name, ast.Attribute)
 
 
 def capture(frame: FrameType | None) -> Stack:
@@ -45,6 +46,13 @@ def feeds(stack: Stack, consumer: Stack, *, arguments_only: bool) -> bool:
         return False
     code, line = consumer[depth]
     return stack[depth][1] in lines_feeding(code.co_filename, line, arguments_only)
+
+
+def is_side_effect(stack: Stack, depth: int) -> bool:
+    """Whether the frame at this depth is at a statement that its return value does not need."""
+    code, line = stack[depth]
+    needed = lines_returning(code.co_filename, line)
+    return bool(needed) and line not in needed
 
 
 @cache
@@ -85,19 +93,41 @@ def lines_of_statement(file: str, line: int) -> range:
     return lines_of(statements[-1]) if statements else range(line, line + 1)
 
 
-def names_in(nodes: list[ast.AST], context: type) -> set[str]:
+def names_read(nodes: list[ast.AST]) -> set[str]:
+    """Return names such as `self.batch`, together with the `self` that they start with."""
     return {
-        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, context)
+        ast.unparse(node)
+        for node in nodes
+        if isinstance(node, VARIABLES) and isinstance(node.ctx, ast.Load)
     }
 
 
-def names_filled_in(nodes: list[ast.AST]) -> Iterator[str]:
-    """Yield the `batch` of `batch[i] = sample` and of `batch.append(sample)`."""
+def names_written(nodes: list[ast.AST]) -> Iterator[str]:
+    """Yield the `batch` of `batch = ...`, `batch[i] = sample` and `batch.append(sample)`."""
     for node in nodes:
-        is_item = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-        is_append = isinstance(node, ast.Attribute) and node.attr in ("append", "extend")
-        if is_item or is_append:
-            yield from names_in([node.value], ast.Load)  # type: ignore[attr-defined]
+        if isinstance(node, VARIABLES) and isinstance(node.ctx, ast.Store):
+            yield ast.unparse(node)
+        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (
+            isinstance(node, ast.Attribute) and node.attr in ("append", "extend", "copy_")
+        ):
+            container = node.value
+            while isinstance(container, ast.Subscript):
+                container = container.value
+            yield ast.unparse(container)
+
+
+@cache
+def lines_returning(file: str, line: int) -> set[int]:
+    """Return the lines that compute the return value of the function that contains this line."""
+    functions = [
+        each for each in statements_around(file, line) if isinstance(each, ast.FunctionDef)
+    ]
+    nodes = ast.walk(functions[-1]) if functions else ()
+    lines = set[int]()
+    for node in nodes:
+        if isinstance(node, ast.Return) and node.value:
+            lines.update(lines_of(node), lines_feeding(file, node.lineno, False))
+    return lines
 
 
 @cache
@@ -117,14 +147,14 @@ def lines_feeding(file: str, line: int, arguments_only: bool) -> set[int]:
         calls = [node for node in used if isinstance(node, ast.Call)]
         arguments = [argument for call in calls for argument in (*call.args, *call.keywords)]
         used = [node for argument in arguments for node in ast.walk(argument)]
-    needed, lines = names_in(used, ast.Load), set[int]()
+    needed, lines = names_read(used), set[int]()
     remaining = {node: header_of(node) for node in ast.walk(scope) if isinstance(node, ast.stmt)}
     while found := [
         statement
         for statement, nodes in remaining.items()
-        if needed & {*names_in(nodes, ast.Store), *names_filled_in(nodes)}
+        if needed.intersection(names_written(nodes))
     ]:
         for statement in found:
-            needed |= names_in(remaining.pop(statement), ast.Load)
+            needed |= names_read(remaining.pop(statement))
             lines.update(lines_of(statement))
     return lines

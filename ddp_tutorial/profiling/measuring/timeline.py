@@ -21,6 +21,7 @@ class Call:
     # For a fetch:
     loader: Loader | None = None
     starts_epoch: bool = False
+    epoch: int = 0  # The same for all the calls of one pass over a loader.
     # For a forward pass:
     is_training: bool = False  # Gradients are on, and the model is in training mode.
     is_eval_mode: bool = False
@@ -36,7 +37,7 @@ class Sample(NamedTuple):
     stack: Stack
 
 
-@dataclass
+@dataclass(eq=False)
 class Segment:
     """A stretch of time inside one call, or between calls. It lasts until the next segment."""
 
