@@ -23,6 +23,8 @@ class StepTimes:
     input_samples: int = 0  # According to the model's inputs.
     input_elements: int = 0
     all_reduces: int = 0  # The backward passes in which DDP all-reduced the gradients.
+    forward_wait_seconds: float = 0.0  # The part of WAITING that was inside a forward pass.
+    other_wait_seconds: float = 0.0  # The part that was in neither a forward nor a backward pass.
     loader_seconds: float = 0.0  # The part of DATA that was spent in a DataLoader.
     epoch_start_seconds: float = 0.0  # The part of that which was for an epoch's first batch.
 

@@ -119,9 +119,6 @@ class Timings:
     def is_oversubscribed(self) -> bool:
         return any(self.ranks_on_node(index) > rank.cores for index, rank in enumerate(self.ranks))
 
-    def locations(self, rank: int, phase: str) -> set[Location]:
-        return {line.location for line in self.ranks[rank].hot_lines if line.phase == phase}
-
     def location(self, rank: int, phase: str) -> Location | None:
         line = self.ranks[rank].hottest(phase)
         return line.location if line else None

@@ -13,7 +13,6 @@ from ddp_tutorial.profiling.measurements import (
     DATA,
     FORWARD,
     WAITING,
-    HotLine,
     Loader,
     Measurement,
     StepTimes,
@@ -65,7 +64,7 @@ def locate(stack):
 
 
 def attribute(*events, seconds=1.0):
-    """Each event lasts as long, and is a call, the stack that was sampled between calls, or None."""
+    """An event is a call, or a gap between calls: the stack that was sampled in it, or None."""
     segments, samples = [], []
     for index, event in enumerate(events):
         start = index * seconds
@@ -134,17 +133,17 @@ def test_the_backward_pass_and_its_wait_have_the_same_line_inside_a_helper(at):
     assert {each.location for each in lines if each.phase != FORWARD} == {locate(backward.stack)}
 
 
-def findings(*ranks, workers=0, hot_lines=()):
+def findings(*ranks, workers=0, **counts):
     """Each rank is a dict that gives, for some phases, their seconds in each step."""
     measurements = []
     for rank, phases in enumerate(ranks):
-        steps = [StepTimes(number) for number in range(10)]
+        steps = [StepTimes(number, **counts) for number in range(10)]
         for step in steps:
             step.seconds |= {phase: values[step.number] for phase, values in phases.items()}
             step.loader_seconds = step.seconds[DATA]
         measurements.append(
             Measurement(
-                *(rank, len(ranks), "host", "cpu", 8, 0, steps, list(hot_lines), []),
+                *(rank, len(ranks), "host", "cpu", 8, 0, steps, [], []),
                 loader=Loader("train.py", 1, workers, 2 * workers, False),
                 gpu_work=None,
                 skipped_command=None,
@@ -173,10 +172,18 @@ def test_ranks_that_both_wait_for_their_workers_have_no_straggler():
     assert "straggler" in findings(*ranks, workers=0)
 
 
-def test_a_wait_in_the_forward_pass_gets_advice_on_buffers():
-    lines = [HotLine(phase, "train.py", 7, 1, 10) for phase in (FORWARD, WAITING)]
+@pytest.mark.parametrize(
+    "phase, advice",
+    [(FORWARD, "broadcast_buffers"), (BACKWARD, "no_sync()"), (BETWEEN, "less often")],
+)
+def test_the_advice_on_a_collective_depends_on_its_phase_and_not_its_line(at, phase, advice):
+    wait = Call(WAITING, at("compute"), enclosing_phase=phase)
+    step = attribute(model_call(at), wait, backward_call(at)).steps[0]
     rank = {FORWARD: [1] * 10, WAITING: [1] * 10}
-    assert "broadcast_buffers" in findings(rank, rank, hot_lines=lines)["communication-bound"].fix
+    waits = {name: getattr(step, name) for name in ("forward_wait_seconds", "other_wait_seconds")}
+    finding = findings(rank, rank, **waits)["communication-bound"]
+    assert advice in finding.fix
+    assert finding.seconds == 1
 
 
 @pytest.mark.slow

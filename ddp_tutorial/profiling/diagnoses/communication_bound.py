@@ -1,7 +1,7 @@
 """The all-reduce is not hidden behind the backward pass."""
 
 from ddp_tutorial.profiling.diagnoses.finding import Finding, format_duration
-from ddp_tutorial.profiling.measurements import BACKWARD, FORWARD, WAITING
+from ddp_tutorial.profiling.measurements import BACKWARD, BETWEEN, FORWARD, WAITING
 from ddp_tutorial.profiling.timings import Timings
 
 
@@ -15,20 +15,25 @@ def diagnose(timings: Timings) -> Finding | None:
         f"Even the last rank to arrive waits {format_duration(seconds)} a step for collectives, "
         "most of it at this line."
     )
-    is_in_backward = location in timings.locations(rank, BACKWARD)
+    # Under Lightning or the Trainer one line has all the collectives, so it cannot tell them apart.
+    in_forward = timings.counts("forward_wait_seconds")
+    elsewhere = timings.counts("other_wait_seconds")
+    parts = {FORWARD: in_forward, BETWEEN: elsewhere, BACKWARD: waits - in_forward - elsewhere}
+    phase = max(parts, key=lambda each: parts[each].min(axis=0).mean())
+    seconds -= sum(parts[other].min(axis=0).mean() for other in parts if other != phase)
     all_reduces = round(timings.counts("all_reduces")[rank].mean())
-    if is_in_backward and all_reduces > 1:
+    if phase == BACKWARD and all_reduces > 1:
         evidence += f" DDP all-reduces the gradients {all_reduces} times for each optimizer step."
         fix = "Run all but the last micro-batch under `with model.no_sync():`."
         return Finding(location, evidence, fix, seconds * (all_reduces - 1) / all_reduces)
-    if not is_in_backward and location == timings.location(rank, FORWARD):
+    if phase == FORWARD:
         fix = (
-            "In the forward pass DDP broadcasts buffers, SyncBatchNorm gathers statistics and FSDP "
-            "gathers parameters. Raise the batch size, or drop one that you do not need, as with "
-            "broadcast_buffers=False if the buffers never change."
+            "The wait is in the forward pass, where DDP broadcasts buffers, SyncBatchNorm and FSDP "
+            "gather, and a metric may sync. Raise the batch size, or drop what you do not need: "
+            "if the buffers never change, pass broadcast_buffers=False."
         )
         return Finding(location, evidence, fix, seconds)
-    if not is_in_backward:
+    if phase == BETWEEN:
         fix = (
             "Call this collective less often, or on one large tensor instead of many small ones. "
             "If it averages gradients, let DDP overlap it with the backward pass."

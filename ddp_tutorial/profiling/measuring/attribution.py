@@ -16,6 +16,7 @@ from ddp_tutorial.profiling.measurements import (
     BETWEEN,
     DATA,
     FORWARD,
+    WAITING,
     HotLine,
     Loader,
     StepTimes,
@@ -160,6 +161,10 @@ class Attribution:
             self.add(segment, BETWEEN, call.stack, segment.seconds)
         else:
             self.add(segment, call.phase, call.stack, segment.seconds)
+            if call.phase == WAITING and call.enclosing_phase == FORWARD:
+                self.steps[segment.step].forward_wait_seconds += segment.seconds
+            elif call.phase == WAITING and call.enclosing_phase != BACKWARD:
+                self.steps[segment.step].other_wait_seconds += segment.seconds
             if call.loader:
                 self.loader_seconds[call.loader] += segment.seconds
                 self.steps[segment.step].loader_seconds += segment.seconds

@@ -140,7 +140,9 @@ class PhaseHooks:
 
     def enter(self, phase: str, **details: Any) -> Call:
         stack = capture(sys._getframe(1)) if self.timeline.is_recording else ()
-        call = Call(phase, stack, **details)
+        outer = (call.phase for call in reversed(self.timeline.open_calls))
+        enclosing = next((phase for phase in outer if phase != WAITING), BETWEEN)
+        call = Call(phase, stack, enclosing_phase=enclosing, **details)
         self.timeline.enter(call)
         self.watch_for_forward_pass()
         return call
@@ -272,7 +274,8 @@ class PhaseHooks:
         # Autograd runs its callbacks in order, once all gradients are computed. Ours is queued
         # first, so it runs just before the one in which DDP or FSDP waits for its collectives.
         def queue_callback(gradient: torch.Tensor) -> None:
-            start_waiting = partial(self.timeline.enter, Call(WAITING, call.stack))
+            waiting = Call(WAITING, call.stack, enclosing_phase=BACKWARD)
+            start_waiting = partial(self.timeline.enter, waiting)
             torch.autograd.Variable._execution_engine.queue_callback(start_waiting)
 
         has_peers = dist.is_initialized() and dist.get_world_size() > 1

@@ -26,6 +26,8 @@ class Call:
     is_training: bool = False  # Gradients are on, and the model is in training mode.
     is_eval_mode: bool = False
     is_trained_model: bool = False  # As opposed to a frozen one, such as a teacher.
+    # For a collective:
+    enclosing_phase: str = ""
     # For a backward pass:
     all_reduces: bool = False
 
