@@ -8,7 +8,10 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,6 +38,15 @@ SAMPLE_SECONDS = 0.003
 STATUS_SECONDS = 0.5
 
 
+@contextmanager
+def surviving_errors() -> Iterator[None]:
+    """A trace is an extra. If it fails, the script goes on and its timings are reported."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+
+
 class Session:
     def __init__(self, scratch: ProfileScratch, is_launched_rank: bool) -> None:
         self.scratch, self.plan = scratch, scratch.plan()
@@ -49,7 +61,8 @@ class Session:
         self.compiling_steps: set[int] = set()
         self.measured_steps: list[int] = []
         self.backward_passes_before_step = 0
-        self.peak_memory = 0
+        self.measurement: Measurement | None = None
+        self.has_own_profiler = False
         self.tracer: Tracer | None = None
         self.skipped_command: str | None = None
         self.is_finished = False
@@ -60,6 +73,7 @@ class Session:
         self.hooks.install()
         intercept(callback_handler, "run_start_callbacks")(self.start_compiling)
         intercept(dist, "init_process_group", dist.distributed_c10d)(self.init_process_group)
+        intercept(torch.autograd.profiler.profile, "_prepare_trace")(self.prepare_profiler)
         if is_launched_rank:
             self.start_monitor()
 
@@ -72,6 +86,7 @@ class Session:
 
     def fail(self, message: str) -> None:
         """The supervisor ends the job when it finds this file."""
+        self.finish()  # An error after the measured steps does not lose their timings.
         path = self.scratch.failure(f"{self.rank}-{os.getpid()}")
         if not path.exists():
             self.scratch.publish(path, message.replace(str(self.scratch.overlay), "").encode())
@@ -118,7 +133,7 @@ class Session:
         if step == 0:
             self.start_recording(optimizer)
         elif self.tracer:
-            self.tracer.steps += 1
+            self.tracer.end_step()
             if self.tracer.steps == TRACED_STEPS:
                 self.finish()
         else:
@@ -126,8 +141,9 @@ class Session:
             if self.is_steady(step):
                 self.measured_steps.append(step)
             if len(self.measured_steps) == self.plan.steps:
-                self.stop_recording()
-                self.trace_or_finish()
+                timeline.stop()
+                self.measurement = self.measure()
+                self.start_tracing()
         self.backward_passes_before_step = self.missing_steps.backward_passes
 
     def start_recording(self, optimizer: Optimizer) -> None:
@@ -150,70 +166,87 @@ class Session:
         warm_up = max(WARM_UP_STEPS, math.ceil(2 * depth / batches))
         return step >= max(self.compiling_steps, default=0) + warm_up
 
-    def stop_recording(self) -> None:
-        self.timeline.stop()
+    def measure(self) -> Measurement:
         if self.timeline.gpu is not None:
-            self.peak_memory = torch.cuda.max_memory_allocated(self.timeline.gpu)
+            peak_memory = torch.cuda.max_memory_allocated(self.timeline.gpu)
         else:
             unit = 1 if sys.platform == "darwin" else 1024
-            self.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-    def trace_or_finish(self) -> None:
-        is_script_profiling = torch.autograd._profiler_enabled()
-        if (self.plan.wants_trace or self.timeline.gpu is not None) and not is_script_profiling:
-            self.tracer = Tracer(self.timeline.gpu)
-        else:
-            self.finish()
-
-    def finish_early(self) -> None:
-        """The script has ended. Report on the steps that it took, with a shorter warm-up."""
-        if self.is_finished or not self.timeline.is_recording and not self.tracer:
-            return
-        if self.timeline.is_recording:
-            self.stop_recording()
-            steps = self.timeline.steps
-            second_half = range(max(2, steps // 2), steps)
-            usable = [step for step in second_half if not self.compiling_steps & {step, step - 1}]
-            self.measured_steps = max(self.measured_steps, usable[-self.plan.steps :], key=len)
-        if self.measured_steps:
-            self.finish()
-        else:
-            self.fail(
-                f"The script ended after {self.timeline.steps} optimizer steps, which are all "
-                "warm-up. Give it more data or more epochs."
-            )
-
-    def host_seconds_in(self, prefix: Stack) -> float:
-        """The time that the host spent under this call stack, in an average measured step."""
-        starts = [
-            each.host_start for each in self.timeline.segments if each.step in self.measured_steps
-        ]
-        samples = [sample for sample in self.samples if starts[0] <= sample.time <= starts[-1]]
-        inside = sum(sample.stack[: len(prefix)] == prefix for sample in samples)
-        return inside / max(1, len(samples)) * (starts[-1] - starts[0]) / len(self.measured_steps)
-
-    def finish(self) -> None:
-        tracer = self.tracer
-        if tracer:
-            tracer.stop()
-            if self.plan.wants_trace:
-                tracer.save(self.scratch.trace(self.rank))
+            peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         attribution = Attribution(
             self.timeline.segments, self.samples, self.measured_steps, self.locate
         )
-        measurement = Measurement(
+        return Measurement(
             rank=self.rank,
             world_size=self.world_size,
             host=socket.gethostname(),
             device=str(self.device),
             cores=usable_cores(),
-            peak_memory=self.peak_memory,
+            peak_memory=peak_memory,
             steps=list(attribution.steps.values()),
             hot_lines=attribution.hot_lines(),
-            host_syncs=tracer.host_syncs(self.host_seconds_in, self.locate) if tracer else [],
+            host_syncs=[],
             loader=attribution.slowest_loader(),
-            gpu_work=tracer.gpu_work() if tracer else None,
+            gpu_work=None,
             skipped_command=self.skipped_command,
         )
+
+    def start_tracing(self) -> None:
+        is_wanted = self.plan.wants_trace or self.timeline.gpu is not None
+        if is_wanted and not (self.has_own_profiler or torch.autograd._profiler_enabled()):
+            with surviving_errors():
+                self.tracer = Tracer(self.timeline.gpu)
+        if not self.tracer:
+            self.finish()
+
+    def prepare_profiler(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        """A process can run only one profiler, so ours gives way to the script's."""
+        self.has_own_profiler = True
+        if self.tracer:
+            self.finish()
+        original(*args, **kwargs)
+
+    def finish_early(self) -> None:
+        """The script has ended. Report on the steps that it took, with a shorter warm-up."""
+        if self.timeline.is_recording:
+            self.timeline.stop()
+            steps = self.timeline.steps
+            second_half = range(max(2, steps // 2), steps)
+            usable = [step for step in second_half if not self.compiling_steps & {step, step - 1}]
+            self.measured_steps = max(self.measured_steps, usable[-self.plan.steps :], key=len)
+            if not self.measured_steps:
+                self.fail(
+                    f"The script ended after {steps} optimizer steps, which are all "
+                    "warm-up. Give it more data or more epochs."
+                )
+                return
+            self.measurement = self.measure()
+        self.finish()
+
+    def host_seconds_in(self, prefix: Stack) -> float:
+        """The time that the host spent under this call stack, in an average measured step."""
+        steps, segments = set(self.measured_steps), self.timeline.segments
+        start = next(each.host_start for each in segments if each.step in steps)
+        end = next(each.host_start for each in segments if each.step > max(steps))
+        # A sample stands for the time since the one before, because it is late if the GIL is held.
+        seconds = sum(
+            sample.time - max(previous.time, start)
+            for previous, sample in pairwise(self.samples)
+            if start <= sample.time <= end and sample.stack[: len(prefix)] == prefix
+        )
+        return seconds / (max(steps) - min(steps) + 1)
+
+    def finish(self) -> None:
+        """Publish the measurement, if there is one, with whatever the traced steps have added."""
+        measurement, tracer = self.measurement, self.tracer
+        if self.is_finished or not measurement:
+            return
+        self.is_finished, self.tracer = True, None
+        if tracer:
+            with surviving_errors():
+                tracer.stop()
+                measurement.gpu_work = tracer.gpu_work()
+                measurement.host_syncs = tracer.host_syncs(self.host_seconds_in, self.locate)
+            if self.plan.wants_trace:
+                with surviving_errors():
+                    tracer.save(self.scratch.trace(self.rank))
         self.scratch.publish(self.scratch.measurement(self.rank), measurement.to_json())
-        self.is_finished = True

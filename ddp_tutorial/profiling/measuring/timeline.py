@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -92,11 +93,13 @@ class Timeline:
         self.is_recording = False
         last = self.segments[-1]
         if self.gpu is not None:
-            torch.cuda.synchronize(self.gpu)
+            last.event.synchronize()
         for segment in self.segments:
             if self.gpu is None:
                 segment.start = segment.host_start
             else:
                 segment.start = last.host_start - segment.event.elapsed_time(last.event) / 1000
-        for segment, following in zip(self.segments, self.segments[1:]):
-            segment.seconds = max(0.0, following.start - segment.start)
+        for segment, following in pairwise(self.segments):
+            # An event on a side stream can be reached before an earlier one on the main stream.
+            following.start = max(following.start, segment.start)
+            segment.seconds = following.start - segment.start
