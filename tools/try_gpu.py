@@ -134,6 +134,7 @@ def run_benchmark(script: str, rounds: int, packages: Iterable[str] = ()) -> boo
 PARTS: dict[str, Callable[[], bool]] = {
     "templates": partial(run_tests, ["tests/test_gpu_templates.py"]),
     "helper": partial(run_tests, ["tests/test_gpu.py", "tests/test_gpu_errors.py"]),
+    "profile": partial(run_tests, ["tests/test_gpu_profile.py"]),
     "lessons-1": partial(run_lessons, "00", "05"),
     "lessons-2": partial(run_lessons, "05", "08"),
     "lessons-3": partial(run_lessons, "08", "13"),

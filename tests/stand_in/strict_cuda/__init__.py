@@ -5,6 +5,8 @@ detect mixed devices, CPU tensors in NCCL collectives, and host-device synchroni
 NCCL code runs, so it shows nothing about speed or rounding. Its memory figures count only tensors.
 """
 
+import os
+
 import torch
 
 # Import torch._dynamo before patching, because it lists torch's functions at import time.
@@ -15,12 +17,14 @@ from ddp_tutorial.checking.cuda.gpus import SimulatedGpus
 from ddp_tutorial.checking.cuda.modules import patch_modules_for_cpu
 from ddp_tutorial.checking.cuda.queries import mock_cuda_api, mock_function
 from ddp_tutorial.checking.cuda.tensors import keep_tensors_on_cpu
+from ddp_tutorial.instrumenting import user_code
 from ddp_tutorial.instrumenting.patching import intercept
 from strict_cuda.collectives import simulate_nccl
 from strict_cuda.devices import USED, keep_devices_in_files
 from strict_cuda.operations import enforce_devices
 from strict_cuda.pinning import track_pinned_memory
 from strict_cuda.sharding import track_sharded_weights
+from strict_cuda.timing import simulate_timing
 
 
 def install(count):
@@ -28,6 +32,8 @@ def install(count):
         if index >= len(gpus.visible()):
             raise RuntimeError("CUDA error: invalid device ordinal")
 
+    # It stands in for torch's code, so no report should name a line of it.
+    user_code.LIBRARIES += (os.path.dirname(__file__) + os.sep,)
     gpus = SimulatedGpus(count, require_gpu, lambda tensor, index: require_gpu(index))
     load = torch.load
     keep_tensors_on_cpu(gpus)
@@ -36,6 +42,7 @@ def install(count):
     mock_cuda_api(gpus)
     patch_modules_for_cpu(gpus)
     count_memory()
+    simulate_timing()
     track_pinned_memory()
     track_sharded_weights(gpus)
     compute_in_low_precision()

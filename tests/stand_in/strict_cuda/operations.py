@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ddp_tutorial.checking.cuda.queries import mock_function
 from ddp_tutorial.instrumenting.patching import intercept
 from strict_cuda.devices import device_name, gpu_of, is_user_call, set_gpu, storage_of, tensors_in
+from strict_cuda.timing import QUEUE, marked_as_gpu_work
 
 DEVICE_QUERIES = {
     Tensor.device.__get__: lambda gpu_index: torch.device(device_name(gpu_index)),
@@ -69,7 +70,7 @@ class StrictDevices(TorchFunctionMode):
         if synchronizes(name, args, kwargs, gpu_indices, target):
             self.report_sync(name)
         is_random = target is not None and name.startswith(RANDOM) and not kwargs.get("generator")
-        with self.use_gpu_rng(target) if is_random else nullcontext():
+        with self.use_gpu_rng(target) if is_random else nullcontext(), marked_as_gpu_work():
             result = func(*args, **kwargs)
 
         changes_device = name in MOVES and inputs and gpu_indices[0] != target
@@ -98,7 +99,8 @@ class StrictDevices(TorchFunctionMode):
         return None if name == "tensor" and not isinstance(args[0], Tensor) else source
 
     def report_sync(self, name):
-        """Warn or raise, according to torch.cuda.set_sync_debug_mode."""
+        """Wait, and warn or raise according to torch.cuda.set_sync_debug_mode."""
+        QUEUE.wait()
         message = f"called a synchronizing CUDA operation: {name}"
         if self.sync_debug_mode in ("error", 2):
             raise RuntimeError(message)
@@ -176,7 +178,9 @@ def enforce_devices(gpus):
     mock_function(
         torch.cuda, "set_sync_debug_mode", lambda setting: setattr(mode, "sync_debug_mode", setting)
     )
-    mock_function(torch.cuda, "synchronize", lambda device=None: mode.report_sync("synchronize"))
+    mock_function(torch.cuda, "get_sync_debug_mode", lambda: mode.sync_debug_mode)
+    torch._C._cuda_synchronize = lambda: mode.report_sync("synchronize")
+    mock_function(torch.cuda, "synchronize", lambda device=None: torch._C._cuda_synchronize())
     torch.cuda.default_generators = tuple(mode.generators)
     torch.cuda.manual_seed = lambda seed: generator().manual_seed(seed)
     torch.cuda.manual_seed_all = lambda seed: seed_all(seed)
