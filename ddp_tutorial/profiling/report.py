@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_tutorial.instrumenting.wording import (
+    WIDTH,
     Location,
     format_location,
     pluralize,
@@ -20,6 +21,7 @@ from ddp_tutorial.profiling.timings import Timings
 FORMAT = 1
 LESSON = "11"
 MAX_GAIN = 0.99  # Some of a step always remains.
+NO_FINDING = "No finding: no cause that it looks for costs a tenth of the step."
 
 
 def make_entry(plan: Plan, name: str, finding: Finding, step_seconds: float) -> dict[str, Any]:
@@ -54,6 +56,22 @@ def make_notes(plan: Plan, timings: Timings, trace_folder: Path | None) -> list[
     return notes
 
 
+def format_finding(entry: dict[str, Any]) -> tuple[str, str]:
+    """Return a finding's title, and the text below it."""
+    location = Location(entry["file"], entry["line"])
+    source = f"    {source_line(location)}"
+    if len(source) > WIDTH:
+        source = f"{source[: WIDTH - 3]}..."
+    title = f"{entry['rule']} at {format_location(location)}"
+    return title, "\n".join([source, *wrap(entry["message"], "  ")])
+
+
+def preformatted(text: str, css_class: str = "") -> str:
+    """On a narrow screen it scrolls, because wrapping would break the table's columns."""
+    style = "font-family: ui-monospace, monospace; white-space: pre; overflow-x: auto"
+    return f'<pre class="{css_class}" style="{style}">{html.escape(text)}</pre>'
+
+
 class Report(dict[str, Any]):
     def __init__(self, plan: Plan, timings: Timings, trace_folder: Path | None) -> None:
         rows = make_rows(timings)
@@ -72,32 +90,35 @@ class Report(dict[str, Any]):
         )
         nodes = len({rank.host for rank in timings.ranks})
         device = timings.ranks[0].device.partition(":")[0].replace("cuda", "gpu").upper()
-        self._headline = f"{plan.name}, as {pluralize(len(rows), f'{device} rank')}"
+        self._headline = f"{Path(plan.name).name}, as {pluralize(len(rows), f'{device} rank')}"
         self._headline += f" on {nodes} nodes: " if nodes > 1 else ": "
         self._headline += f"{format_duration(step_seconds)} a step"
         if samples_per_second:
             self._headline += f", {samples_per_second:,.0f} samples a second"
         # The source lines are read now, because the user's next step is to edit them.
-        self._text = self._format(" ".join(make_notes(plan, timings, trace_folder)))
-
-    def _format(self, notes: str) -> str:
-        lines = format_table(self["table"])
-        for entry in self["findings"]:
-            location = Location(entry["file"], entry["line"])
-            lines += ["", f"{entry['rule']} at {format_location(location)}"]
-            lines += [f"    {source_line(location)}", *wrap(entry["message"], "  ")]
-        if not self["findings"]:
-            lines += ["", "No finding: no cause that it looks for costs a tenth of the step."]
-        return "\n".join([*lines, "", *wrap(notes)])
+        self._findings = [format_finding(entry) for entry in self["findings"]]
+        self._table = "\n".join(format_table(rows))
+        self._notes = " ".join(make_notes(plan, timings, trace_folder))
 
     def __str__(self) -> str:
-        return f"{self._headline}\n\n{self._text}"
+        findings = [f"{title}\n{text}" for title, text in self._findings] or [NO_FINDING]
+        headline, notes = "\n".join(wrap(self._headline)), "\n".join(wrap(self._notes))
+        return "\n\n".join([headline, self._table, *findings, notes])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
+        # Only the first finding is expanded, because it is the one to fix first.
+        findings = "".join(
+            f"<details{'' if index else ' open'}><summary>{html.escape(title)}</summary>"
+            f"{preformatted(text)}</details>"
+            for index, (title, text) in enumerate(self._findings)
+        )
+        # With no element around these, the book lets them follow its dark theme.
         return (
-            f"<div><p><b>{html.escape(self._headline)}</b></p>{draw_bars(self['table'])}"
-            f'<pre style="white-space: pre-wrap">{html.escape(self._text)}</pre></div>'
+            f"<p><b>{html.escape(self._headline)}</b></p>{draw_bars(self['table'])}"
+            f"{preformatted(self._table, 'not-on-slides')}"
+            f'<div style="margin: 0.5em 0">{findings or NO_FINDING}</div>'
+            f'<p class="not-on-slides">{html.escape(self._notes)}</p>'
         )

@@ -8,12 +8,14 @@ from ddp_tutorial.profiling.timings import Timings
 
 Row = dict[str, Any]
 MAX_ROWS = 8
+MIN_LABELLED_FRACTION = 0.1  # A narrower part of a bar has no room for its time.
 LABELS = (
     *("waiting for data", "forward", "backward"),
     *("waiting for other ranks", "optimizer", "between steps"),
 )
+DARK_BLUE = "#0072B2"
 # Okabe and Ito's palette: blues and green for useful work, and warm colours for lost time.
-COLOURS = ("#E69F00", "#56B4E9", "#0072B2", "#D55E00", "#009E73", "#CC79A7")
+COLOURS = ("#E69F00", "#56B4E9", DARK_BLUE, "#D55E00", "#009E73", "#CC79A7")
 
 
 def make_rows(timings: Timings) -> list[Row]:
@@ -71,13 +73,23 @@ def format_table(rows: list[Row]) -> list[str]:
     return lines
 
 
+def draw_part(label: str, colour: str, seconds: float, fraction: float) -> str:
+    duration = format_duration(seconds)
+    ink = "white" if colour == DARK_BLUE else "black"
+    style = (
+        f"width: {fraction:.2%}; background: {colour}; color: {ink}; "
+        "text-align: center; white-space: nowrap; overflow: hidden"
+    )
+    text = duration if fraction >= MIN_LABELLED_FRACTION else ""
+    return f'<div title="{label}: {duration}" style="{style}">{text}</div>'
+
+
 def draw_bars(rows: list[Row]) -> str:
     longest = max(sum(row[phase] for phase in PHASES) for row in rows)
     bars = []
     for row in rows_to_show(rows):
         parts = "".join(
-            f'<div title="{label}: {format_duration(row[phase])}" '
-            f'style="width: {row[phase] / longest:.2%}; background: {colour}"></div>'
+            draw_part(label, colour, row[phase], row[phase] / longest)
             for phase, label, colour in zip(PHASES, LABELS, COLOURS)
         )
         bars.append(
@@ -90,4 +102,5 @@ def draw_bars(rows: list[Row]) -> str:
         f'<span style="color: {colour}">■</span> {label}</span>'
         for label, colour in zip(LABELS, COLOURS)
     )
-    return f'<div style="max-width: 52em; margin-bottom: 1em">{"".join(bars)}{legend}</div>'
+    style = "max-width: 64em; margin-bottom: 0.5em; font-size: 0.85em"
+    return f'<div style="{style}">{"".join(bars)}{legend}</div>'
