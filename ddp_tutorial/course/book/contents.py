@@ -29,8 +29,9 @@ PARTS = {
     ],
     "Workshop": ["docs-teaching", "docs-book", "capstone", "questionnaire"],
     "Manual": [
-        *(f"docs-{name}" for name in ("check", "clusters", "troubleshooting", "reference")),
-        *(f"docs-{name}" for name in ("formats", "performance", "glossary", "contributing")),
+        *(f"docs-{name}" for name in ("check", "profile", "clusters", "troubleshooting")),
+        *(f"docs-{name}" for name in ("reference", "formats", "performance", "glossary")),
+        "docs-contributing",
         "docs-*",
     ],
 }
