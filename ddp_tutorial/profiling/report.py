@@ -41,6 +41,8 @@ def make_notes(plan: Plan, timings: Timings, trace_folder: Path | None) -> list[
         notes.append(f"The script ended before {plan.steps} could be.")
     if ranks[0].device.startswith("cuda"):
         notes.append("Times are the GPU's, so a phase includes the time that it spent idle.")
+        if any(rank.gpu_work is None for rank in ranks):
+            notes.append("No kernel was traced, so host-sync and fp32 were not checked.")
     elif ranks[0].device != "cpu":
         notes.append("Times are the host's, so the device's work may show in a later phase.")
     elif timings.is_oversubscribed:
@@ -52,7 +54,10 @@ def make_notes(plan: Plan, timings: Timings, trace_folder: Path | None) -> list[
     if trace_folder and any(trace_folder.glob("rank*.json")):
         notes.append(f"Open the traces in {trace_folder} at https://ui.perfetto.dev.")
     elif trace_folder:
-        notes.append("No trace was made: the script ended too soon, or runs a profiler of its own.")
+        notes.append(
+            "No trace was made: the script ended too soon or runs a profiler of its own, or "
+            "torch's profiler failed."
+        )
     return notes
 
 
