@@ -14,8 +14,8 @@ ACTIVITIES = {
     BETWEEN: "between steps",
 }
 SAME_WORK = (
-    "Give every rank the same amount of work. If it has that, see whether its device is shared, "
-    "throttled or of another model, and try another node."
+    "Give every rank the same amount of work. If it has that, see whether other programs share "
+    "its cores or its GPU, and try another node."
 )
 FIXES = {
     DATA: (
