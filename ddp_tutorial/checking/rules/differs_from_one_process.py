@@ -205,7 +205,8 @@ def find_lost_gradient(ranks: list[Process], single: Process) -> Finding | None:
         f"On the same samples, {describe_difference(ranks, single)}, although the loss is the "
         "same. dist.all_gather has no backward pass, so no gradient flows back to the ranks "
         "whose tensors were gathered.",
-        "Unless you intend this, gather with torch.distributed.nn.all_gather, which has one.",
+        "Unless you intend this, gather in an autograd function whose backward pass all-reduces "
+        "the gradient, as torch.distributed.nn.all_gather does.",
     )
 
 
