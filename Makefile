@@ -41,6 +41,7 @@ bench: install
 	$(BIN)/python benchmarks/finetune_speed.py
 	$(BIN)/python benchmarks/launch_speed.py
 	$(BIN)/python benchmarks/lm_speed.py
+	$(BIN)/python benchmarks/profile_speed.py
 	$(BIN)/python benchmarks/stream_speed.py
 	$(BIN)/python benchmarks/train_speed.py
 
