@@ -88,7 +88,7 @@ def steps_with_bottleneck(rule, is_fixed):
     model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     batches = batches_of(DataLoader(dataset, batch_size, num_workers=workers))
-    history = torch.randn(300_000)
+    history = torch.randn(1_000_000)
     while True:
         for micro_step in range(micro_steps):
             inputs, labels = next(batches)
@@ -186,11 +186,13 @@ def main(rounds=3):
     from ddp_tutorial import launch, profile_script
 
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    # Keep freed memory, so that page faults do not favour one process over the other.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25))
     print("| Step | Without the profiler | Slower by | Quartiles |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         write_images(Path(folder))
         for name, label in LABELS.items():
-            times = measure_overhead(name, folder, 12 * rounds)
+            times = measure_overhead(name, folder, 16 * rounds)
             ratios = [ours / plain for ours, plain in zip(times["profiled"], times["plain"])]
             low, median, high = (ratio - 1 for ratio in statistics.quantiles(ratios))
             step = f"{statistics.median(times['plain']) * 1000:.1f} ms"

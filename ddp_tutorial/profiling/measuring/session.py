@@ -114,6 +114,10 @@ class Session:
         while not self.is_finished:
             time.sleep(SAMPLE_SECONDS if self.timeline.steps else 0.05)
             now = time.perf_counter()
+            # Inside a call the hooks know the line. Only a wait for the GPU needs samples there.
+            is_needed = self.timeline.gpu is not None or not self.timeline.open_calls
+            if not is_needed and now < next_status:
+                continue
             stack = capture(sys._current_frames().get(self.hooks.thread))
             if self.timeline.is_recording:
                 self.samples.append(Sample(now, stack))
