@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial, wraps
 from itertools import count
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch._dynamo
@@ -254,7 +254,7 @@ class PhaseHooks:
             count_samples(call, (args, kwargs))
             return output
 
-        skip_code(run_compiled.__code__)
+        skip_code(cast(FunctionType, run_compiled).__code__)
         return run_compiled
 
     def prepare_ddp(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
