@@ -22,7 +22,7 @@ def diagnose(timings: Timings) -> Finding | None:
             f"The loop spends {wait} of each step preparing its batch, while the model is idle.",
             "Move this work into a Dataset, and load it with a DataLoader that has num_workers "
             "above 0, so that it overlaps with training. On a GPU, pin the batch and copy it with "
-            "non_blocking=True.",
+            "non_blocking=True. If `fit` runs the loop, only pass it num_workers.",
             saving,
         )
     evidence = (
