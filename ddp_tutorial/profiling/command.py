@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddp_tutorial.errors import UsageError
-from ddp_tutorial.files import write_text
+from ddp_tutorial.files import writable_folder, write_text
 from ddp_tutorial.instrumenting.invocation import find_script
 from ddp_tutorial.instrumenting.wording import print_report
 from ddp_tutorial.profiling.plan import DEFAULT_STEPS, DEFAULT_TIMEOUT
@@ -71,34 +71,40 @@ def profile_on_this_machine(args: argparse.Namespace) -> int:
 
 
 def profile_in_job(args: argparse.Namespace) -> int:
-    if args.nproc_per_node is not None:
-        raise UsageError("torchrun starts the ranks. Give --nproc-per-node to torchrun instead.")
-    invocation = find_script(args.script, args.script_args, args.module)
-    if os.environ["RANK"] == "0":
-        require_report_file(args.json)
     from ddp_tutorial.profiling.peers import Peers
     from ddp_tutorial.profiling.profiler import profile_own_rank
 
     peers = Peers()
     try:
-        report = profile_own_rank(peers, invocation, args.steps, args.timeout, args.trace)
-        if peers.rank == 0:
-            show(report, args.json)
+        # The checks are in here too, because a file may be missing on only one node.
+        with peers.failing_together():
+            if args.nproc_per_node is not None:
+                raise UsageError("torchrun starts the ranks. Give --nproc-per-node to it instead.")
+            invocation = find_script(args.script, args.script_args, args.module)
+            if peers.rank == 0:
+                require_report_file(args.json)
+            if report := profile_own_rank(peers, invocation, args.steps, args.timeout, args.trace):
+                show(report, args.json)
         return 0
     except UsageError as error:
-        message = peers.share_failure(str(error))
-        if os.environ["LOCAL_RANK"] == "0":
-            print(f"error: {message}", file=sys.stderr, flush=True)
+        summary, _, details = str(error).partition("\n")
+        if peers.rank == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        elif os.environ["LOCAL_RANK"] == "0":
+            pointer = "\nThe first node's output has the details." if details else ""
+            print(f"error: {summary}{pointer}", file=sys.stderr, flush=True)
         return 2
     finally:
+        peers.announce("stopped")  # In case it failed before it started the script.
         peers.wait_for_all("printed")  # torchrun kills the other workers when the first one fails.
 
 
 def require_report_file(path: Path | None) -> None:
     if path is None:
         return
-    if path.is_dir() or not path.parent.is_dir():
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise UsageError(f"Cannot write {path}. Give --json a file in a folder that exists.")
+    writable_folder(path.parent)
     if path.exists() and path.stat().st_size and not is_earlier_report(path):
         raise UsageError(f"--json would overwrite {path}, which is not a profile. Name another.")
 

@@ -47,10 +47,13 @@ class ProfiledJob(ScriptJob):
         found = self.measurements()
         return bool(found) and len(found) >= max(found[0].world_size or 0, len(self.ranks))
 
-    def wait_for(self, condition: Callable[[], bool]) -> None:
-        """Raise UsageError, with the script's own error if it has one, if that cannot happen."""
+    def wait_for(self, condition: Callable[[], bool], *, may_end: bool = False) -> None:
+        """Raise UsageError, with the script's own error if it has one, if that cannot happen.
+
+        With `may_end`, the condition may still come true after the script has ended here.
+        """
         while True:
-            failure = self.failure()  # Look first, because a rank may finish and then fail.
+            failure = self.failure(may_end)  # Look first, because a rank may finish and then fail.
             if condition():
                 return
             if failure:
@@ -58,7 +61,7 @@ class ProfiledJob(ScriptJob):
             self.process_events(POLL_SECONDS)
             time.sleep(POLL_SECONDS)
 
-    def failure(self) -> str | None:
+    def failure(self, may_end: bool) -> str | None:
         exits = sorted(self.exits.items(), key=lambda item: item[1].time)
         # A killed rank leaves no message, and its peers then report only a lost connection.
         for number, (code, _) in exits:
@@ -71,7 +74,7 @@ class ProfiledJob(ScriptJob):
         for number, (code, _) in exits:
             if code:
                 return self.with_output(f"Rank {self.ranks[number]} exited with code {code}.")
-        if not self.running():
+        if not self.running() and not may_end:
             return self.with_output(
                 "The script ended without an optimizer step. A profile measures from one call of a "
                 "torch.optim optimizer's step() to the next. If the script found a finished run to "

@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -20,7 +21,9 @@ class Peers:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"ddp-tutorial-profile/{attempt}", self.connection)
         # Only the first rank to get here has its proposal accepted.
-        self.job_id = uuid.UUID(self.store.compare_set("job", "", uuid.uuid4().hex).decode()).hex
+        job = uuid.UUID(self.store.compare_set("job", "", uuid.uuid4().hex).decode())
+        # It names a folder for loader workers' sockets, whose paths must be under 108 bytes.
+        self.job_id = job.hex[:12]
 
     def keys(self, subject: str) -> list[str]:
         return [f"{subject}/{rank}" for rank in range(self.world_size)]
@@ -30,7 +33,22 @@ class Peers:
 
     def share_failure(self, message: str) -> str:
         """Return the job's first failure, of which the others are usually consequences."""
-        return self.store.compare_set("failure", "", message).decode()
+        with suppress(dist.DistError):
+            return self.store.compare_set("failure", "", message).decode()
+        return message
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Whatever ends this block early also stops the other ranks, which would wait for it."""
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(self.share_failure(str(error))) from None
+        except dist.DistError as error:
+            raise UsageError(f"Lost the connection to the job's first node: {error}") from None
+        except BaseException:
+            self.share_failure(f"The profiler was stopped on rank {self.rank}.")
+            raise
 
     def raise_if_failed(self) -> None:
         if self.store.check(["failure"]):
@@ -44,8 +62,12 @@ class Peers:
             Measurement.from_json(data) for data in self.store.multi_get(self.keys("measurement"))
         ]
 
-    def wait_for_all(self, subject: str) -> None:
-        """A barrier that gives up on a node that has died."""
+    def announce(self, subject: str) -> None:
         with suppress(dist.DistError):
             self.store.set(self.keys(subject)[self.rank], "")
+
+    def wait_for_all(self, subject: str) -> None:
+        """A barrier that gives up on a node that has died."""
+        self.announce(subject)
+        with suppress(dist.DistError):
             self.store.wait(self.keys(subject), FAREWELL_TIMEOUT)

@@ -71,8 +71,8 @@ def profile_script(
 
 def profile_own_rank(
     peers: Peers, invocation: Invocation, steps: int, timeout: float, trace: Path | None
-) -> Report:
-    """Run this torchrun worker's rank of the script, and return the whole job's report."""
+) -> Report | None:
+    """Run this torchrun worker's rank of the script. Rank 0 returns the whole job's report."""
     plan = make_plan(invocation, peers.world_size, steps, timeout, wants_trace=trace is not None)
     trace_folder = prepare_trace_folder(trace)
     folder = Path(tempfile.gettempdir(), f"ddp-profile-{peers.job_id}")
@@ -85,22 +85,22 @@ def profile_own_rank(
             peers.raise_if_failed()
             return own_measurement.exists()
 
+        def have_all_measured() -> bool:
+            peers.raise_if_failed()
+            return peers.have_all_measured()
+
         try:
-            with job.supervising():
+            # A failure is shared before the rank is killed, which makes its peers fail too.
+            with job.supervising(), peers.failing_together():
                 # The store is running already, so the script's rank 0 must not start another.
                 job.start_rank(peers.rank, {"TORCHELASTIC_USE_AGENT_STORE": True}, warm=False)
-                try:
-                    job.wait_for(has_measured)
-                except UsageError as error:
-                    # Share it before killing the rank, which makes its peers fail too.
-                    raise UsageError(peers.share_failure(str(error))) from None
+                job.wait_for(has_measured)
                 keep_trace(scratch, peers.rank, trace_folder)
                 peers.share_measurement(own_measurement.read_bytes())
-                while not job.wait_until(peers.have_all_measured, 0.2):
-                    peers.raise_if_failed()
+                job.wait_for(have_all_measured, may_end=True)
         finally:
             peers.wait_for_all("stopped")  # The node's other ranks use the scratch folder too.
-    return Report(plan, Timings(peers.measurements()), trace_folder)
+    return Report(plan, Timings(peers.measurements()), trace_folder) if peers.rank == 0 else None
 
 
 def require_count(name: str, value: object, limit: int) -> None:

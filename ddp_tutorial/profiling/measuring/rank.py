@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import re
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +16,10 @@ from ddp_tutorial.profiling.plan import ProfileScratch
 
 PACKAGE = Path(__file__).parents[2]
 OWN_FILES = (str(PACKAGE / "profiling"), str(PACKAGE / "instrumenting"), "<frozen ", "<string>")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited"
+)
+LOST_PEER_DELAY = 10  # Seconds.
 
 
 def run_rank(folder: Path, rank: int) -> NoReturn:
@@ -41,6 +47,8 @@ def run_script(session: Session) -> int:
             session.fail(f"Rank {session.rank} exited:\n{error.code}")
             return 1
     except BaseException as error:
+        if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+            time.sleep(LOST_PEER_DELAY)  # The rank that failed first has the cause to report.
         session.fail(f"Rank {session.rank} crashed:\n{format_traceback(error)}")
         return 1
     session.finish_early()
