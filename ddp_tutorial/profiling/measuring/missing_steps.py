@@ -38,7 +38,8 @@ class MissingSteps:
 
     def give_up(self, observation: str) -> None:
         if not self.has_stepped():
-            self.fail(f"{NO_STEP}, and this script {observation}.")
+            hint = "" if self.has_optimizer else " If it trains later, create the optimizer first."
+            self.fail(f"{NO_STEP}, and this script {observation}.{hint}")
 
     def count_forward(self) -> None:
         self.forward_passes += 1
