@@ -33,13 +33,9 @@ def script_processes():
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             is_here = Path(process.cwd()).is_relative_to(Path.cwd())
-            if is_here and process.pid != os.getpid() and not is_fork_server(process):
+            if is_here and process.pid != os.getpid():
                 found.append(process)
     return found
-
-
-def is_fork_server(process):
-    return process.ppid() == os.getpid() and "forkserver" in " ".join(process.cmdline())
 
 
 def wait_until(condition, seconds=120):

@@ -97,5 +97,3 @@ try:
     train()
 finally:
     dist.destroy_process_group()
-    # The other rank loses its connection well before this one's traceback is complete.
-    pause_if(planted == "crash" and rank == 1, 0.5)
