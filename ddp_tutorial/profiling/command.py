@@ -43,13 +43,18 @@ def add_profile_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_profile(args: argparse.Namespace) -> int:
     # Leave by way of the `finally` blocks, which remove the script's files and processes.
-    previous_handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    previous_handlers = {
+        number: signal.signal(number, lambda number, frame: sys.exit(128 + number))
+        for number in signal.Signals
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
         if os.environ.keys() >= TORCHRUN_VARIABLES:
             return profile_in_job(args)
         return profile_on_this_machine(args)
     finally:
-        signal.signal(signal.SIGTERM, previous_handler)
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
 
 
 def profile_on_this_machine(args: argparse.Namespace) -> int:

@@ -94,6 +94,13 @@ def test_a_script_that_never_steps(cli, source, expected):
 
 
 @pytest.mark.slow
+def test_endless_inference_is_refused_long_before_the_timeout(cli):
+    Path("train.py").write_text(MODEL + "while True: model(torch.ones(1, model.in_features))")
+    code, _, errors = cli("profile", "--nproc-per-node", 1, "--timeout", 45, "train.py")
+    assert code == 2 and "forward passes without creating one" in errors
+
+
+@pytest.mark.slow
 def test_a_hang_ends_at_the_timeout_and_is_located(cli, temp):
     Path("train.py").write_text(MODEL + "time.sleep(600)")
     # A loaded machine may need longer than the first timeouts to start the script.
@@ -112,8 +119,12 @@ def test_a_script_that_is_too_short_is_measured_as_far_as_it_goes(cli):
     assert code == 0 and "7 steps measured" in output and "ended before 30" in output
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=["Ctrl-C", "SIGTERM", "SIGHUP"]
+)
 def test_an_interrupted_profile_leaves_nothing(cli, number, temp):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may have been started with nohup.
+
     def interrupt():
         wait_for_checkpoint(temp)
         running = script_processes()

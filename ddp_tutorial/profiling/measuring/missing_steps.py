@@ -12,7 +12,7 @@ MAX_BACKWARD_PASSES = 2000  # More than anybody accumulates.
 MAX_BACKWARD_PASSES_WITHOUT_OPTIMIZER = 20  # A search for the largest batch size makes a few.
 MAX_DISCARDED_GRADIENTS = 50  # GradScaler skips up to 16 steps while it finds its scale.
 MAX_FORWARD_PASSES_WITHOUT_OPTIMIZER = 100
-MAX_SECONDS_WITHOUT_OPTIMIZER = 20
+TIMEOUT_FRACTION_WITHOUT_OPTIMIZER = 1 / 15  # That is 20 s by default.
 NO_STEP = (
     "The script took no optimizer step. A profile measures from one call of a torch.optim "
     "optimizer's step() to the next"
@@ -22,8 +22,11 @@ NO_STEP = (
 class MissingSteps:
     """Counts what has happened before the first step."""
 
-    def __init__(self, has_stepped: Callable[[], bool], fail: Callable[[str], None]) -> None:
+    def __init__(
+        self, has_stepped: Callable[[], bool], fail: Callable[[str], None], timeout: float
+    ) -> None:
         self.has_stepped, self.fail = has_stepped, fail
+        self.max_seconds_without_optimizer = timeout * TIMEOUT_FRACTION_WITHOUT_OPTIMIZER
         self.has_optimizer = False
         self.forward_passes = 0
         self.first_forward_time = 0.0
@@ -38,8 +41,7 @@ class MissingSteps:
 
     def give_up(self, observation: str) -> None:
         if not self.has_stepped():
-            hint = "" if self.has_optimizer else " If it trains later, create the optimizer first."
-            self.fail(f"{NO_STEP}, and this script {observation}.{hint}")
+            self.fail(f"{NO_STEP}, and this script {observation}.")
 
     def count_forward(self) -> None:
         self.forward_passes += 1
@@ -47,9 +49,12 @@ class MissingSteps:
         if (
             not self.has_optimizer
             and self.forward_passes >= MAX_FORWARD_PASSES_WITHOUT_OPTIMIZER
-            and time.monotonic() - self.first_forward_time > MAX_SECONDS_WITHOUT_OPTIMIZER
+            and time.monotonic() - self.first_forward_time > self.max_seconds_without_optimizer
         ):
-            self.give_up(f"ran {self.forward_passes:,} forward passes without creating one")
+            self.give_up(
+                f"ran {self.forward_passes:,} forward passes without creating one. If it trains "
+                "later, raise --timeout"
+            )
 
     def count_backward(self) -> None:
         self.backward_passes += 1

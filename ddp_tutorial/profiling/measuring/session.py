@@ -68,7 +68,9 @@ class Session:
         self.is_finished = False
 
         protect_files(scratch, self.note_skipped_command)
-        self.missing_steps = MissingSteps(lambda: self.timeline.steps > 0, self.fail)
+        self.missing_steps = MissingSteps(
+            lambda: self.timeline.steps > 0, self.fail, self.plan.timeout
+        )
         self.hooks = PhaseHooks(self.timeline, self.missing_steps, self.locate, self.after_step)
         self.hooks.install()
         intercept(callback_handler, "run_start_callbacks")(self.start_compiling)
