@@ -32,7 +32,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         names = ["-m"] if key == "module" else []
         names += dict.fromkeys([flag(key), f"--{key}"])
         options: dict[str, Any] = {"metavar": "VALUE", "help": setting.help}
-        if key == "in_image":
+        if key in ("in_image", "no_volume"):
             options = {"action": "store_const", "const": "yes", "help": setting.help}
         elif setting.kind is not str:
             options["action"] = "append"
@@ -67,7 +67,11 @@ def job_file(args: argparse.Namespace) -> str:
     flags = {key: getattr(args, key) for key in SETTINGS if getattr(args, key) is not None}
     if args.script and args.module:
         raise UsageError(f"Both {args.script} and -m were given. Put arguments after --.")
+    if args.volume and args.no_volume:
+        raise UsageError("Both --volume and --no-volume were given. Remove one.")
     settings = read_settings(flags, args.config)
+    if args.no_volume:  # A flag overrides the config file.
+        settings.pop("volume", None)
     # A config file may serve several schedulers, so warn only about unused flags, not keys.
     ignored = [key for key in flags if args.form not in SETTINGS[key].forms]
     in_effect = {key: value for key, value in settings.items() if args.form in SETTINGS[key].forms}

@@ -48,6 +48,7 @@ class Description:
     resource: dict[str, str] = field(default_factory=dict)
     file: list[str] = field(default_factory=list)
     volume: values.Volume | None = None
+    no_volume: bool = False
     fs_group: int | None = None
     node_selector: dict[str, str] = field(default_factory=dict)
     tolerations: list[str] = field(default_factory=list)

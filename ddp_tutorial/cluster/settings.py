@@ -103,6 +103,7 @@ SETTINGS = {
     "resource": for_kubernetes(values.resources, "an extra resource per pod, as rdma/ib=1", dict),
     "file": for_kubernetes(list, "a file or folder to send with the script", list),
     "volume": for_kubernetes(values.volume, "a PersistentVolumeClaim, as NAME or NAME:/folder"),
+    "no_volume": for_kubernetes(values.yes_or_no, "accept that saved files are lost with the pods"),
     "fs_group": for_kubernetes(
         partial(values.count, minimum=0, maximum=2**31 - 1),
         "the ID of the group that owns the volume",
