@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import nbformat
@@ -14,6 +15,7 @@ from filelock import FileLock
 from ddp_tutorial.course.book import executed
 from ddp_tutorial.course.book.contents import PARTS, Contents, book_files
 from ddp_tutorial.course.book.file_pages import file_page
+from ddp_tutorial.course.book.job_files import JobFile, beside_its_script, template_job_files
 from ddp_tutorial.course.book.markup import fenced
 from ddp_tutorial.course.book.notebook_pages import notebook_page, notebook_path
 from ddp_tutorial.course.notebooks import read_notebook
@@ -32,7 +34,7 @@ def build_book(build: Path) -> list[str]:
         source, site = Path(scratch, "source"), Path(scratch, "site")
         contents = Contents(book_files(), executed.load_executed(build))
         notebooks, warnings = read_notebooks(contents)
-        write_source(source, notebooks, contents)
+        warnings += write_source(source, notebooks, contents)
         warnings += run_sphinx(source, site)
         warnings += write_decks(site, contents)
         wrap_downloads_in_scripts(site)
@@ -73,13 +75,20 @@ def without_outputs(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
 
 def write_source(
     source: Path, notebooks: dict[str, nbformat.NotebookNode], contents: Contents
-) -> None:
+) -> list[str]:
+    """Write the Sphinx project. Return the warnings."""
+
     def download_path(rel_path: PurePosixPath) -> Path:
         return writable_folder(source / "files" / rel_path.parent) / rel_path.name
 
     for rel_path, path in contents.files.items():
-        if rel_path.suffix != ".ipynb":
+        if rel_path.suffix == ".sbatch":
+            download_path(rel_path).write_bytes(beside_its_script(contents.read(rel_path)).encode())
+        elif rel_path.suffix != ".ipynb":
             shutil.copyfile(path, download_path(rel_path))
+    jobs, warnings = render_job_files(contents)
+    for job in chain.from_iterable(jobs.values()):
+        download_path(job.rel_path).write_bytes(job.text.encode())
     for page, notebook in notebooks.items():
         nbformat.write(notebook_page(page, notebook, contents), source / f"{page}.ipynb")
         nbformat.write(without_outputs(notebook), download_path(notebook_path(page, contents)))
@@ -89,11 +98,24 @@ def write_source(
     for page in file_pages:
         front_matter = "" if page in listed else "---\norphan: true\n---\n"
         (source / f"{page}.md").write_text(
-            front_matter + file_page(page, contents), encoding="utf-8"
+            front_matter + file_page(page, contents, jobs.get(page, [])), encoding="utf-8"
         )
     front = (SPHINX_FOLDER / "front.md").read_text(encoding="utf-8")
     trees = [toctree(caption, pages) for caption, pages in parts.items() if pages]
     (source / "index.md").write_text("\n\n".join([front, *trees]), encoding="utf-8")
+    return warnings
+
+
+def render_job_files(contents: Contents) -> tuple[dict[str, list[JobFile]], list[str]]:
+    """Return each template's job files by page name, and a warning for each that has none."""
+    jobs, warnings = {}, []
+    for page, rel_path in contents.sources.items():
+        if rel_path.match("scripts/templates/*.py"):
+            try:
+                jobs[page] = template_job_files(contents.files[rel_path])
+            except UsageError as error:  # A learner may have edited the template.
+                warnings.append(f"{rel_path} has no job files in the book. {error}")
+    return jobs, warnings
 
 
 def group_into_parts(pages: list[str], notebooks: list[str]) -> dict[str, list[str]]:
