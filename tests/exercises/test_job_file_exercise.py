@@ -54,6 +54,10 @@ RIGHT = {
     "a PET variable": edited(C10D, "torchrun --nnodes=2", "env PET_NNODES=2 torchrun"),
     "a port from python": edited(C10D, "$((20000", "$(python -c 'print(23456)') # "),
     "the script's other flags": edited(C10D, "--epochs 3", "--epochs 3 --batch-size 8 --lr=0.1"),
+    "flags for a GPU": edited(
+        C10D, "--epochs 3", "--epochs 3 --device cuda --precision bf16 --workers 4 --log-every 9"
+    ),
+    "an abbreviated flag": edited(C10D, "--epochs 3", "--epoch 3"),
     "an echo under set -e": C10D + "echo done\n",
 }
 # (a right file, text in it, its replacement, text that the feedback must contain)
@@ -103,6 +107,7 @@ WRONG = [
     (C10D, "set -e", "cd /", "folder from which"),
     (C10D, " --epochs 3", "", "does not get --epochs 3"),
     (C10D, "--epochs 3", "--epochs 3 --max-restarts=1", "go before the script"),
+    (C10D, "--epochs 3", "--epochs 3 --device cpu", "GPUs would be idle"),
     (C10D, "--epochs 3", "--epochs 3 &", "COMPLETED"),
     (C10D, "--epochs 3", "--epochs 3\nfalse", "a later command fails"),
     (NODE_BY_NODE, " & steps+=($!)", "", "one after the other"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from ddp_tutorial.cluster.rehearsal import container_command
 from ddp_tutorial.course.exercises.grading import (
+    Wrong,
     compare,
     grader,
     on_one_rank,
@@ -133,7 +134,10 @@ def master_address(answer: Callable) -> str:
                 "The last part is the Service's name, which can differ from the Job's.",
             ),
             (f"{job}-1.{service}", "That is the second pod. The index counts from 0."),
-            otherwise=f"For Job `{job}` and Service `{service}`, DNS cannot resolve {{got}}.",
+            (f"{service}-0.{job}", "The names are swapped. The Job gives the pod its host name."),
+            otherwise=f"For Job `{job}` and Service `{service}`, DNS cannot resolve {{got}}. The "
+            "address is the pod's host name (the Job's name and the pod's index), a dot, and the "
+            "Service's name. It has no port.",
         )
     return "A pod's DNS name is its hostname followed by its subdomain, which is the Service."
 
@@ -202,11 +206,18 @@ def agent_numbers(answer: Callable) -> str:
         for pod in (0, 1, pods - 1)
     ]
 
-    def run(_: World) -> list[list[float]]:
-        wanted = "(nnodes, node_rank), as two ints"
-        return [pair_from(answer(operator_variables(*case)), wanted) for case in cases]
+    def run_in_pod(pod: int, pods: int, version: str, per_pod: int | None) -> list[float]:
+        env = operator_variables(pod, pods, version, per_pod)
+        try:
+            result = answer(dict(env))
+        except KeyError as missing:
+            raise Wrong(
+                f"Operator version {version} does not set {missing}. It sets {', '.join(env)}."
+            ) from None
+        return pair_from(result, "(nnodes, node_rank), as two ints")
 
-    for case, numbers in zip(cases, on_one_rank(run)):
+    by_case = on_one_rank(lambda _: [run_in_pod(*case) for case in cases])
+    for case, numbers in zip(cases, by_case):
         pod, pods, version, per_pod = case
         ranks = pods * (per_pod or 1)
         compare(
@@ -218,7 +229,8 @@ def agent_numbers(answer: Callable) -> str:
                 f"agents would wait for {ranks} nodes.",
             ),
             ([pod, pods], "The numbers are right, but in the wrong order. nnodes is first."),
-            otherwise=f"Pod {pod} of {pods} returned {{got}} on operator version {version}.",
+            otherwise=f"Pod {pod} of {pods} returned {{got}} on operator version {version}, "
+            f"but torchrun needs [{pods}, {pod}]. Read both numbers from `env`.",
         )
     return "That works on both old and new versions of the operator."
 
@@ -235,7 +247,11 @@ def local_rank_anywhere(answer: Callable) -> str:
             "mpirun": as_env(OMPI_COMM_WORLD_RANK=rank, OMPI_COMM_WORLD_LOCAL_RANK=local),
         }
         for name, env in launchers.items():
-            cases.append((env, local, f"Under {name}, local rank {local} would use GPU {{got}}."))
+            feedback = (
+                f"Under {name}, local rank {local} would use GPU {{got}}. "
+                f"Its variables are {', '.join(env)}."
+            )
+            cases.append((env, local, feedback))
     nested = (
         "When torchrun runs inside srun, all of its ranks have the same SLURM_LOCALID. "
         "Which variable should take priority?"

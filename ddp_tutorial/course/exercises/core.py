@@ -11,6 +11,7 @@ from ddp_tutorial.course.exercises.grading import (
     compare,
     grader,
     gradients,
+    is_close,
     on_one_rank,
     on_ranks,
     random_batch,
@@ -30,9 +31,10 @@ def one_step(answer: Callable) -> str:
     labels = torch.tensor([0, 1, 1, 0, 1])
     previous_images = random_batch(1)
 
-    def model_after_backward(batch: torch.Tensor) -> torch.nn.Module:
+    def model_after_backward(batch: torch.Tensor, softmax: bool = False) -> torch.nn.Module:
         model = small_model()
-        torch.nn.functional.cross_entropy(model(batch), labels).backward()
+        outputs = model(batch).softmax(dim=1) if softmax else model(batch)
+        torch.nn.functional.cross_entropy(outputs, labels).backward()
         return model
 
     def applied_gradient(model: torch.nn.Module, weight_decay: float) -> torch.Tensor:
@@ -46,6 +48,7 @@ def one_step(answer: Callable) -> str:
         return {
             "gradient": gradients(model_after_backward(images)),
             "stale gradient": gradients(model_after_backward(previous_images)),
+            "softmax twice": gradients(model_after_backward(images, softmax=True)),
             "weights": weights(small_model()),
             "later step": applied_gradient(model_after_backward(previous_images), weight_decay=0),
             "first step": applied_gradient(small_model(), weight_decay=decay),
@@ -72,11 +75,15 @@ def one_step(answer: Callable) -> str:
             "the batch, not a sum.",
         ),
         (
+            results["softmax twice"],
+            "The softmax is applied twice. Give cross_entropy the logits: it applies its own.",
+        ),
+        (
             0 * gradient,
             "The weights did not change. Do backward() and step() both come after zero_grad()?",
         ),
         otherwise="The weights changed, but not by the learning rate times the gradient of the "
-        "cross-entropy loss.",
+        "cross-entropy loss. Do you call step() once, on the optimizer that you are given?",
     )
     compare(
         results["first step"],
@@ -114,8 +121,15 @@ def global_mean(answer: Callable) -> str:
         total = sum(map(sum, values))
         count = sum(map(len, values))
         local_means = [sum(local) / len(local) for local in values]
+        means = on_ranks(run, values, ranks=world_size)
+        is_right = [is_close(mean, total / count) for mean in means]
+        require(
+            all(is_right) or not is_right[0],
+            "Rank 0 has the mean, but another rank does not. reduce gives the result to one rank, "
+            "and all_reduce gives it to all.",
+        )
         compare(
-            on_ranks(run, values, ranks=world_size),
+            means,
             [total / count] * world_size,
             (
                 [sum(local_means) / world_size] * world_size,
@@ -136,7 +150,7 @@ def global_mean(answer: Callable) -> str:
                 "You divided by the number of ranks, not by the number of values.",
             ),
             otherwise=f"The ranks held {values}, whose mean is {total / count:.4g}, "
-            "but returned {got}.",
+            "but returned {got}. Add up all the ranks' values, and divide by how many there are.",
         )
     return "All-reduce the sum and the count, and divide only at the end."
 

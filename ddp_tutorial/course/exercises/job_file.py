@@ -10,7 +10,6 @@ import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -18,6 +17,7 @@ from unittest.mock import patch
 from ddp_tutorial.course.exercises import mock_slurm
 from ddp_tutorial.course.exercises.grading import NotYet, Wrong, grader, require
 from ddp_tutorial.course.exercises.mock_slurm import NODE_LIST, NODES
+from ddp_tutorial.course.kernel_templates import read_template
 from ddp_tutorial.launching.shell import CommandError, Job
 
 GPUS_PER_NODE = 2
@@ -207,14 +207,25 @@ def check_script(process: Process, script: str, arguments: list[str], folder: Pa
         f"The script would be {script!r}, which is not the train_ddp.py in the folder from which "
         "the job is submitted.",
     )
-    words = [part for word in arguments for part in word.split("=", 1)]
-    flags = dict(zip_longest(words[::2], words[1::2], fillvalue=""))
-    for flag in flags:
-        require(
-            flag in ("--epochs", "--batch-size", "--lr", "--seed", "--out"),
-            f"train_ddp.py would reject {flag!r}. torchrun's own options go before the script.",
+    flags = script_flags(arguments)
+    require(flags.epochs == EPOCHS, f"The script does not get --epochs {EPOCHS}.")
+    require(flags.device != "cpu", "With --device cpu, the job's GPUs would be idle.")
+
+
+def script_flags(arguments: list[str]) -> argparse.Namespace:
+    """Parse the arguments with the template's own flags."""
+
+    def reject(message: str) -> NoReturn:
+        raise Wrong(
+            f"train_ddp.py would reject its flags: {message}. torchrun's own options go before "
+            "the script."
         )
-    require(flags.get("--epochs") == EPOCHS, f"The script does not get --epochs {EPOCHS}.")
+
+    parser = argparse.ArgumentParser(add_help=False)
+    for flag in re.findall(r'add_argument\(\s*"(--[\w-]+)"', read_template("train_ddp.py")):
+        parser.add_argument(flag)
+    with patch.object(parser, "error", reject):
+        return parser.parse_args(arguments)
 
 
 def torchrun_options(process: Process) -> argparse.Namespace:

@@ -38,6 +38,10 @@ def my_duties(answer: Callable) -> str:
         gpus = [gpu for gpu, _ in results]
         saves = [bool(should_save) for _, should_save in results]
         local_ranks = [local_rank for _, local_rank in rank_layout(nodes, ranks_per_node)]
+        require(
+            gpus == local_ranks or [second for _, second in results] != local_ranks,
+            "The pair is in the wrong order. The GPU index is first.",
+        )
         compare(
             gpus,
             local_ranks,

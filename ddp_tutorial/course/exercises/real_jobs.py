@@ -37,7 +37,8 @@ def where_to_resume(answer: Callable) -> str:
             ((epoch + 1, 0), f"{case} you skip the rest of epoch {epoch}."),
             ((epoch + 1, batch), f"{case} you skip an epoch. Epochs count from 0."),
             ((batch, epoch), "The numbers are right, but in the wrong order. The epoch is first."),
-            otherwise=f"{case} you would resume at epoch {position[0]}, batch {position[1]}.",
+            otherwise=f"{case} you would resume at epoch {position[0]}, batch {position[1]}. "
+            "Count the whole epochs in `steps_done`, and then the steps that are left over.",
         )
     return "No batch is repeated and none is skipped."
 
@@ -79,12 +80,16 @@ def my_shards(answer: Callable) -> str:
             require(is_a_shard, f"{short_repr(shard)} is not a shard. Return {wanted}.")
         return by_worker
 
-    for world_size, workers, num_shards in ((RANKS, 2, 59), (2, 4, 67)):
+    # With 7 shards for 6 readers, blocks of a rounded-up size leave the last readers nothing.
+    for world_size, workers, num_shards in ((RANKS, 2, 59), (2, 4, 67), (2, 3, 7)):
         shards = [f"shard-{index:02}.tar" for index in range(num_shards)]
         by_rank = on_ranks(run, shards, workers, ranks=world_size)
         by_worker = list(chain(*by_rank))
         case = f"With {num_shards} shards, {world_size} ranks and {workers} workers per rank,"
-        require(all(by_worker), f"{case} some worker gets no shard, and would be idle.")
+        require(
+            all(by_worker),
+            f"{case} some worker gets no shard, and would be idle. Deal the shards out in turn.",
+        )
         require(by_rank[0] != by_rank[1], "All ranks read the same shards. Split by rank too.")
         require(
             by_worker[0] != by_worker[1],
@@ -93,7 +98,11 @@ def my_shards(answer: Callable) -> str:
         assigned = list(chain(*by_worker))
         for shard in shards:
             times = assigned.count(shard)
-            require(times == 1, f"{case} {shard} is read {times} times. It should be read once.")
+            require(
+                times == 1,
+                f"{case} {shard} is read {times} times. It should be read once. Does your split "
+                "use both the world size and `workers`, and include the shards that are left over?",
+            )
     return "Every shard is read by exactly one worker."
 
 
@@ -124,6 +133,6 @@ def safe_steps(answer: Callable) -> str:
                     [sum(batches)] * world_size,
                     "That is the sum, which all_reduce computes by default. Pass another `op`.",
                 ),
-                otherwise=f"{case}, and returned {{got}}.",
+                otherwise=f"{case}, and returned {{got}}. All should return the smallest count.",
             )
     return "That takes one all-reduce per epoch, instead of one per step."

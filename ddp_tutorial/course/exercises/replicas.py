@@ -1,5 +1,6 @@
 """Graders for lessons 03 and 04: averaging the gradients, and splitting the data."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, combinations
@@ -17,6 +18,7 @@ from ddp_tutorial.course.exercises.grading import (
     on_ranks,
     random_batch,
     require,
+    simulate_hash_randomization,
     small_model,
     weights,
 )
@@ -41,6 +43,11 @@ def average_gradients(answer: Callable) -> str:
         require(
             torch.equal(weights(model), weights_before),
             "You changed the weights. Average `parameter.grad`, not `parameter`.",
+        )
+        require(
+            any(parameter.grad is not None for parameter in model.parameters()),
+            "Every `grad` is now None. all_reduce works in place and returns None, so do not "
+            "assign its result.",
         )
         frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         require(
@@ -120,7 +127,8 @@ def require_split(split: Split, samples: range) -> None:
     require(
         sorted(chain(*split)) == list(samples),
         "Some samples appear twice, or never. All ranks must shuffle with the same seed, and then "
-        "each takes its own part of that order.",
+        "each takes its own part of that order. The clock and the hash() of a string differ "
+        "between ranks, so they cannot be the seed.",
     )
 
 
@@ -134,9 +142,18 @@ def require_reshuffled(epochs: list[Split], advice: str) -> None:
 
 @grader
 def my_samples(answer: Callable) -> str:
-    def run(_: World, count: int) -> list[list[float]]:
-        wanted = "this rank's sample indices, in a list or a tensor"
-        return [numbers_from(answer(count, epoch), wanted) for epoch in range(3)]
+    def indices(count: int, epoch: int) -> list[float]:
+        wanted = "this rank's sample indices, in one flat list or tensor"
+        return numbers_from(answer(count, epoch), wanted)
+
+    def run(world: World, count: int) -> list[list[float]]:
+        simulate_hash_randomization(answer, world.rank)
+        return [indices(count, epoch) for epoch in range(3)]
+
+    def is_repeatable(_: World) -> bool:
+        first = indices(22, epoch=1)
+        time.sleep(1)  # Ranks that start together would agree on a seed from the clock's seconds.
+        return indices(22, epoch=1) == first
 
     for world_size, count in ((RANKS, 60), (2, 22)):
         by_rank = on_ranks(run, count, ranks=world_size)
@@ -144,6 +161,17 @@ def my_samples(answer: Callable) -> str:
         for split in epochs:
             require_split(split, range(count))
         require_reshuffled(epochs, "Make the seed depend on the epoch.")
+        for rank, by_epoch in enumerate(by_rank):
+            require(
+                any(set(later) != set(by_epoch[0]) for later in by_epoch[1:]),
+                f"Rank {rank} gets the same samples in every epoch, only in a new order. Shuffle "
+                "all the indices first, and then take this rank's part.",
+            )
+    require(
+        all(on_ranks(is_repeatable, ranks=2)),
+        "Asking for epoch 1 twice gave two different results, so a run could not be repeated. "
+        "Seed the shuffle from the epoch, and not from the clock or from an earlier call.",
+    )
     return (
         "Each epoch has every sample once, split evenly and in a new order. You have written a "
         "distributed sampler."
@@ -177,6 +205,15 @@ def batches_for(answer: Callable) -> str:
             "The samples are never shuffled. A sampler with shuffle=False ignores set_epoch.",
         )
         require_reshuffled(splits, "The sampler needs set_epoch(epoch) before each epoch.")
+
+    # Padding the one extra sample is right, and so is dropping it.
+    by_rank = on_ranks(run, range(100, 141), 10, 1, ranks=2)
+    steps_by_rank = [sum(1 for batch in batches if batch) for batches in by_rank]
+    require(
+        steps_by_rank[0] == steps_by_rank[1],
+        f"With 41 samples and a global batch size of 10, two ranks take {steps_by_rank} steps, so "
+        "the job would hang. Pad the samples as DistributedSampler does, or drop the remainder.",
+    )
     return "The data is split and reshuffled, with the same global batch size at any world size."
 
 
@@ -212,6 +249,7 @@ def steps_on_four_ranks(answer: Any) -> str:
         len(DataLoader(dataset, batch_size=50, sampler=sampler)),
         (21, "That is the number for one process. Each of four ranks reads a quarter of the data."),
         (24, "That adds up all the ranks' batches, but the four ranks take each step together."),
+        (251 / 50, "The number of steps is a whole number. What happens to the last sample?"),
         (5, "Close. Each rank gets 251 samples, and the loader does not drop the last one."),
         otherwise=f"A real DataLoader on four ranks does not take {answer} steps. How many samples "
         "does each rank get?",

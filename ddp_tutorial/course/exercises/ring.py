@@ -243,10 +243,10 @@ def require_gathered(
         return
     if chunk.count_nonzero() > 1:
         advice = "The chunk that you receive is already complete. Store it, and do not add it."
-    elif indices_in(chunk, world_size) != [index]:
-        advice = f"It is stored at the wrong index. {INDEX_RULE}"
     elif wrong_order := send_order_advice(sent, world_size):
         advice = wrong_order
+    elif indices_in(chunk, world_size) != [index]:
+        advice = f"It is stored at the wrong index. {INDEX_RULE}"
     else:
         advice = "That copy is incomplete. Send chunks[rank] first, then what you last received."
     raise Wrong(

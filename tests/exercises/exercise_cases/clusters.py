@@ -51,6 +51,7 @@ MISTAKES = {
     "master_address": [
         (".{service}", "", "Only that pod"),
         ("{service}", "{job}", "Service's name"),
+        ("{job}-0.{service}", "{service}-0.{job}", "swapped"),
         ("-0", "-1", "second pod"),
         ("{job}", "train", "For Job `big-model-2`"),
         ("{service}", "{service}.default.svc.nowhere", "DNS cannot resolve"),
@@ -65,6 +66,7 @@ MISTAKES = {
     ],
     "agent_numbers": [
         ('"PET_NNODES"', '"WORLD_SIZE"', "wait for 12"),
+        ('.get("PET_NNODES", env["WORLD_SIZE"])', '["PET_NNODES"]', "1.6 does not set"),
         ('env["RANK"]', "0", "Pod 1 of 3"),
         ('env["WORLD_SIZE"]', "3", "Pod 0 of 12"),
         ('int(env["RANK"])', 'env["RANK"]', "as two ints"),

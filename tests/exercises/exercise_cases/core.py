@@ -45,6 +45,7 @@ MISTAKES = {
     "one_step": [
         ("optimizer.zero_grad()", "", "never cleared"),
         ("optimizer.step()", "", "did not change"),
+        ("model(images)", "model(images).softmax(1)", "softmax is applied twice"),
         ("), labels)", "), labels, reduction='sum')", "a sum"),
         ("optimizer.zero_grad()", "return optimizer.step()", "previous step's gradient. Clear it"),
         ("optimizer.step()", "torch.optim.SGD(model.parameters(), 1).step()", "learning rate"),
@@ -63,6 +64,7 @@ MISTAKES = {
         ),
         ("dist.all_reduce(count)", "", "count is each rank's own"),
         ("dist.all_reduce(total)", "", "sum is each rank's own"),
+        ("all_reduce(total)", "reduce(total, dst=0)", "Rank 0 has the mean, but another"),
         ("return ", "", "Is `return` missing? Return the mean"),
         ("total / count", "total, count", "as one number"),
         ("total / count", "total / 6", "whose mean is -0.6429"),

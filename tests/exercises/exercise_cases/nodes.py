@@ -30,6 +30,7 @@ MISTAKES = {
         ('["LOCAL_RANK"])', '["RANK"]) % 2', "--nnodes=1 and --nproc-per-node=4"),
         ('int(os.environ["RANK"])', 'os.environ["RANK"]', "no rank saves"),
         ('int(os.environ["LOCAL_RANK"])', 'os.environ["LOCAL_RANK"]', "GPU index as an int"),
+        ("gpu, should_save", "should_save, gpu", "wrong order"),
         ("== 0", ">= 0", "exactly one rank should save"),
     ],
     "rank_variables": [

@@ -61,6 +61,12 @@ MISTAKES = {
         ("::workers", "::2", "is read 2 times"),
         (RANK_SLICE, f"[: len(shards) // 6 * 6]{RANK_SLICE}", "shard-54.tar is read 0 times"),
         ("[worker::workers]", " if dist.get_rank() + worker == 0 else []", "would be idle"),
+        (
+            "return rank_shards[worker::workers]",
+            f"size = -(-len(shards) // ({SIZE} * workers))\n"
+            "    return shards[(dist.get_rank() * workers + worker) * size :][:size]",
+            "With 7 shards, 2 ranks and 3 workers per rank, some worker gets no shard",
+        ),
         ("return rank_shards", "return range(len(shards))", "is not a shard"),
     ],
     "safe_steps": [

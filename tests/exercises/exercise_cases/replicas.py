@@ -31,7 +31,8 @@ def batches_for(dataset, global_batch, epochs):
     rng = np.random.default_rng(7)
     batches = []
     for _ in range(epochs):
-        for step in rng.permutation(len(dataset)).reshape(-1, global_batch):
+        order = rng.permutation(len(dataset))
+        for step in order[: len(order) // global_batch * global_batch].reshape(-1, global_batch):
             indices = np.split(step, dist.get_world_size())[dist.get_rank()]
             batches.append([dataset[index] for index in indices])
     return batches
@@ -48,6 +49,7 @@ ALSO_RIGHT = {
             "return torch.utils.data.DistributedSampler(range(count), seed=epoch)",
         )
     ],
+    "batches_for": [("Sampler(dataset)", "Sampler(dataset, drop_last=True)")],
 }
 MISTAKES = {
     "average_gradients": [
@@ -60,6 +62,11 @@ MISTAKES = {
         ("parameter.grad", "parameter.data", "You changed the weights"),
         ("model.parameters()", "list(model.parameters())[:4]", "for every parameter?"),
         ("continue", "pass", "continue with the next. Your code raised"),
+        (
+            f"parameter.grad /= {SIZE}",
+            "parameter.grad = dist.all_reduce(parameter.grad)",
+            "do not assign its result",
+        ),
         ("continue", "break", "until a layer is frozen"),
         ("continue", "parameter.grad = parameter * 0", "gave a frozen parameter a gradient"),
     ],
@@ -67,6 +74,14 @@ MISTAKES = {
         ("seed(epoch)", "seed(0)", "Epochs 0 and 1 have the same order"),
         ("seed(epoch)", "seed(epoch % 2)", "Epochs 0 and 2 have the same order"),
         ("seed(epoch)", "seed(epoch + dist.get_rank())", "twice, or never"),
+        ("seed(epoch)", "seed(hash(f'epoch {epoch}'))", "the hash() of a string"),
+        # Ranks that straddle a second disagree at once, and that feedback also names the clock.
+        ("seed(epoch)", "seed(int(__import__('time').time()) + 9 * epoch)", "he clock"),
+        (
+            f"order{RANK_SLICE}",
+            f"order[order % {SIZE} == dist.get_rank()]",
+            "the same samples in every epoch",
+        ),
         (RANK_SLICE, "", "not split"),
         (SIZE, "2", "they got [30, 30, 29]. Does your split use the world size"),
         (SIZE, "3", "they got [8, 7]"),
@@ -83,6 +98,13 @@ MISTAKES = {
         ("sampler=sampler", "shuffle=True", "not split"),
         ("Sampler(dataset)", "Sampler(dataset, seed=dist.get_rank())", "twice, or never"),
         ("DataLoader(dataset", "DataLoader(range(len(dataset))", "not one of the samples"),
+        (
+            "yield from loader",
+            "import torch\n"
+            "        order = torch.randperm(len(dataset), generator=torch.manual_seed(epoch))\n"
+            f"        yield from dataset[order]{RANK_SLICE}.split(local_batch)",
+            "two ranks take [5, 4] steps",
+        ),
         ("range(epochs)", "range(2)", "3 epochs of 40 samples are 12 steps"),
         ("yield from", "return", "2 epochs of 60 samples are 10 steps"),
         ("yield from", "yield", "or yield this rank's batches"),
@@ -90,6 +112,7 @@ MISTAKES = {
     "steps_on_four_ranks": [
         ("= 6", "= 21", "for one process"),
         ("= 6", "= 5", "251 samples"),
+        ("= 6", "= 251 / 50", "a whole number"),
         ("= 6", "= 24", "each step together"),
     ],
 }

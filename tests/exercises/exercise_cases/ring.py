@@ -90,6 +90,7 @@ MISTAKES = {
         ("rank - step", "rank - step - 1", "Send chunks[rank] first"),
         ("rank - step", "rank + step", "You sent chunk 0 and then chunk 1"),
         ("send_index - 1", "send_index + 1", "at the wrong index"),
+        ("(chunks[send_index])", "(chunks[rank])", "You sent chunk 0 and then chunk 0"),
         ("] = ", "] += ", "do not add it"),
         ("range(world_size - 1)", "range(world_size)", "called pass_along 3 times"),
         ("chunks[recv_index] = ", "chunks[recv_index] = None; ", "Give pass_along one chunk"),
