@@ -23,6 +23,9 @@ export PATH=/usr/bin:$PATH
 cd "$SLURM_SUBMIT_DIR"
 srun nvidia-smi
 python --version"""
+CHECK_GPUS = """import torch, torch.distributed as dist
+print(torch.__version__, torch.version.cuda, dist.is_nccl_available())
+assert torch.cuda.is_available() and torch.cuda.device_count() == 2"""
 NODE_BY_NODE = C10D.partition("srun")[0] + (
     """for node in $(scontrol show hostnames); do
     srun -N1 -n1 -w $node torchrun --nnodes=2 --nproc-per-node=gpu --rdzv-backend=c10d \\
@@ -53,6 +56,7 @@ RIGHT = {
     "torchrun by its path": edited(C10D, "torchrun", "/opt/venv/bin/torchrun"),
     "a PET variable": edited(C10D, "torchrun --nnodes=2", "env PET_NNODES=2 torchrun"),
     "a port from python": edited(C10D, "$((20000", "$(python -c 'print(23456)') # "),
+    "a check of the GPUs": edited(C10D, "set -e", f"set -e\nsrun python -c '{CHECK_GPUS}'"),
     "the script's other flags": edited(C10D, "--epochs 3", "--epochs 3 --batch-size 8 --lr=0.1"),
     "flags for a GPU": edited(
         C10D, "--epochs 3", "--epochs 3 --device cuda --precision bf16 --workers 4 --log-every 9"

@@ -39,6 +39,17 @@ KNOWN_OPTIONS = """
     cpu-freq gpus-per-socket ntasks-per-core ntasks-per-socket sockets-per-node tres-per-task
     tres-bind mem-bind nodefile time-min gres-flags cpu_bind mem""".split()  # noqa: SIM905
 GPU_GRES = re.compile(r"(?:^|,)gpu(?::[\w.-]*[A-Za-z][\w.-]*)?(?::(\d+))?(?:,|$)")
+# The torch that `python -c` imports. A job file may check its GPUs, which the real one cannot see.
+MOCK_TORCH = """\
+import os, re, sys
+from unittest.mock import MagicMock
+
+gpus = len(re.findall("[0-9]+", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")))
+torch = MagicMock(__version__="mock")
+torch.cuda.device_count.return_value = gpus
+torch.cuda.is_available.return_value = gpus > 0
+sys.modules |= {"torch": torch, "torch.cuda": torch.cuda, "torch.distributed": torch.distributed}
+"""
 
 
 class SlurmError(Exception):
@@ -143,6 +154,8 @@ def job_variables(options: dict[str, str]) -> dict[str, str]:
 
 def run_job_file(folder: Path, peer_timeout: str) -> None:
     """Replace this process with a shell that runs `folder`/job.sbatch against the mocks."""
+    (folder / "lib").mkdir()
+    (folder / "lib" / "torch.py").write_text(MOCK_TORCH)
     (folder / "bin").mkdir()
     # Shell functions take priority over anything that the job file puts on PATH. `source` does
     # nothing, so that no real environment is activated.
@@ -244,7 +257,8 @@ def python(folder: Path, args: list[str]) -> int:
     if args[:2] == ["-m", "torch.distributed.run"]:
         return record_process(folder, "torchrun", args[2:])
     if args and args[0] in ("-c", "-"):  # The job file may need the output, such as a port.
-        return subprocess.call([sys.executable, *args])
+        env = {**os.environ, "PYTHONPATH": str(folder / "lib")}
+        return subprocess.call([sys.executable, *args], env=env)
     if any("train_ddp" in arg for arg in args):
         return record_process(folder, "python", args)
     return 0
