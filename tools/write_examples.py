@@ -12,16 +12,16 @@ ALL_REDUCE = "scripts/kubernetes/all_reduce.py"
 EXAMPLES = {
     "slurm/train_ddp.sbatch": f"slurm {TWO_NODES} {DDP}",
     "slurm/train_resumable.sbatch": f"slurm {TWO_NODES} {RESUMABLE}",
-    "kubernetes/train_ddp.yaml": f"k8s-job {TWO_NODES} {DDP}",
+    "kubernetes/train_ddp.yaml": f"k8s-job {TWO_NODES} --volume results {DDP}",
     "kubernetes/train_resumable.yaml": f"k8s-job {TWO_NODES} --volume results {RESUMABLE}",
     "slurm/01_single_gpu.sbatch": "slurm --gpus-per-node 1 --time 10m scripts/01_single_gpu.py",
     "slurm/04_multi_gpu.sbatch": "slurm --gpus-per-node 2 --time 10m scripts/04_multi_gpu.py",
     "slurm/05_multi_node.sbatch": f"slurm {TWO_NODES} scripts/05_multi_node.py",
     "slurm/06_fault_tolerance.sbatch": f"slurm {TWO_NODES} scripts/06_fault_tolerance.py",
-    "kubernetes/k8s-pods.yaml": f"k8s-pods {TWO_NODES} {ALL_REDUCE}",
-    "kubernetes/k8s-job.yaml": f"k8s-job {TWO_NODES} {ALL_REDUCE}",
-    "kubernetes/pytorchjob.yaml": f"pytorchjob {TWO_NODES} {ALL_REDUCE}",
-    "kubernetes/trainjob.yaml": f"trainjob {TWO_NODES} {ALL_REDUCE}",
+    "kubernetes/k8s-pods.yaml": f"k8s-pods {TWO_NODES} --no-volume {ALL_REDUCE}",
+    "kubernetes/k8s-job.yaml": f"k8s-job {TWO_NODES} --no-volume {ALL_REDUCE}",
+    "kubernetes/pytorchjob.yaml": f"pytorchjob {TWO_NODES} --no-volume {ALL_REDUCE}",
+    "kubernetes/trainjob.yaml": f"trainjob {TWO_NODES} --no-volume {ALL_REDUCE}",
 }
 
 

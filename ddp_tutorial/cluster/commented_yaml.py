@@ -38,8 +38,12 @@ def yaml_lines(data: dict | list) -> list[str]:
     lines: list[str] = []
     if isinstance(data, list):
         for item in data:
-            first, *rest = yaml_lines(item) if isinstance(item, dict | list) else [scalar(item)]
-            lines += [f"- {first}", *indent(rest)]
+            if isinstance(item, dict | list):
+                first, *rest = yaml_lines(item)
+                lines += [f"- {first}", *indent(rest)]
+            else:
+                first, *rest = block(item) if isinstance(item, str) else [scalar(item)]
+                lines += [f"- {first}", *rest]
         return lines
     for key, entry in data.items():
         value = entry.value if isinstance(entry, Commented) else entry

@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddp_tutorial.cluster.description import STOCK_IMAGE, Description
+from ddp_tutorial.cluster.credentials import credential_in, is_named_like_a_credential
+from ddp_tutorial.cluster.description import Description
 from ddp_tutorial.cluster.helper_zip import is_in_helper
 from ddp_tutorial.cluster.messages import note, warn
 from ddp_tutorial.cluster.program import (
@@ -26,6 +27,10 @@ ANNOTATION_LIMIT = 262_144  # `kubectl apply` keeps a JSON copy of each object i
 MAX_JSON_BYTES = ANNOTATION_LIMIT - 2048  # The rest is for the ConfigMap's metadata.
 MAX_FOLDER_ENTRIES = 1000
 EXPORTED_SCRIPT_HEADER = re.compile(rb"^Exported from .*`ddp-tutorial export`", re.MULTILINE)
+USE_A_SECRET = (
+    "A ConfigMap is not secret. Run `kubectl create secret generic SECRET --from-file=KEY=FILE`, "
+    "and pass --secret-env NAME=SECRET:KEY."
+)
 
 
 class PodFile(NamedTuple):
@@ -98,21 +103,44 @@ def is_text(content: bytes) -> bool:
     return not INVALID_CHARACTER.search(content.decode(errors="surrogateescape"))
 
 
+def is_safe_to_send(path: Path, content: bytes, is_named: bool) -> bool:
+    """Leave out a folder's credentials. Refuse one in code, or in a file that the user named."""
+    shown = os.path.relpath(path)
+    if credential := credential_in(path, content):
+        if is_named or path.suffix == ".py":  # The job could not run without this file.
+            raise UsageError(f"{shown} has {credential}. {USE_A_SECRET}")
+        warn(f"{shown} is left out, because it has {credential}. {USE_A_SECRET}")
+        return False
+    if not is_named_like_a_credential(path):
+        return True
+    if is_named:
+        warn(f"{shown} is sent, although it is named like a credential. {USE_A_SECRET}")
+    else:
+        warn(
+            f"{shown} is left out, because it is named like a credential. {USE_A_SECRET} "
+            f"If it holds none, add --file {shown}"
+        )
+    return is_named
+
+
 def read_user_files(job: Description) -> Iterator[tuple[Path, str, bytes]]:
     """Yield the local path, the pod path and the content of the script and of each `--file`."""
     program = job.program
     script = None
     if program.is_local_script:
         script = absolute(Path(program.target))
-        yield script, script_name(program), read_script(script).encode()
-    for entry in filter(None, job.file):
-        top = absolute(Path(os.path.expanduser(entry)))
+        content = read_script(script).encode()
+        if is_safe_to_send(script, content, is_named=True):
+            yield script, script_name(program), content
+    named = [absolute(Path(os.path.expanduser(entry))) for entry in job.file if entry]
+    for top in named:
         top_in_pod = destination(top, program)
         for path in files_under(top):
             if path != script:
                 with path.open("rb") as file:
                     content = file.read(MAX_JSON_BYTES + 1)  # Enough to see that it is too large.
-                yield path, (top_in_pod / path.relative_to(top)).as_posix(), content
+                if is_safe_to_send(path, content, is_named=path in named):
+                    yield path, (top_in_pod / path.relative_to(top)).as_posix(), content
 
 
 def collect_files(job: Description) -> list[PodFile]:
@@ -161,7 +189,11 @@ def package_imports(job: Description, files: list[PodFile]) -> set[str]:
 
 
 def has_own_image(job: Description) -> bool:
-    return bool(job.runtime) or job.image not in (None, STOCK_IMAGE)
+    """Every version of the official image has the stock image's packages, and lacks this one."""
+    is_official = not job.image or job.image.removeprefix("docker.io/").startswith(
+        "pytorch/pytorch:"
+    )
+    return bool(job.runtime) or not is_official
 
 
 def needs_helper(job: Description, files: list[PodFile]) -> bool:

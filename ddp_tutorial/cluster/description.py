@@ -12,7 +12,7 @@ from ddp_tutorial.cluster.program import Program, read_script
 from ddp_tutorial.cluster.settings import INVALID_CHARACTER
 from ddp_tutorial.errors import UsageError
 
-STOCK_IMAGE = "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+STOCK_IMAGE = "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from typing import Any
 from ddp_tutorial.cluster import configmap, pods
 from ddp_tutorial.cluster.commented_yaml import Commented
 from ddp_tutorial.cluster.description import STOCK_IMAGE, Description
-from ddp_tutorial.cluster.messages import warn
 
-# A TrainJob's runtime sets the pods' grace period, which we cannot see. This timeout is longer
+# A runtime that the user names keeps its grace period, which we cannot see. This timeout is longer
 # than any usual one, so that torchrun does not kill the ranks before Kubernetes would.
 TRAINJOB_SHUTDOWN_SECONDS = 600
 
@@ -25,13 +24,14 @@ def pytorchjob(job: Description) -> str:
         "--master-port=$(MASTER_PORT)",
     )
     command = Commented(
-        pods.torchrun(job, *options),
+        pods.with_checks(job, pods.torchrun(job, *options)),
         "The operator's RANK is the pod's index. Its WORLD_SIZE varies between versions.",
     )
+    amounts = pods.resources(job)
     ports = [{"name": "pytorchjob-port", "containerPort": job.port}] if job.port else None
 
     def replicas(count: int) -> dict[str, Any] | None:
-        pod = pods.pod_spec(job, files, command, ports=ports)
+        pod = pods.pod_spec(job, files, command, amounts, ports=ports)
         template = {"metadata": pod_metadata(job), "spec": pod}
         spec = {"replicas": count, "restartPolicy": "OnFailure", "template": template}
         return spec if count else None
@@ -51,24 +51,24 @@ def pytorchjob(job: Description) -> str:
 
 def trainjob(job: Description) -> str:
     files = configmap.collect_files(job)
-    if job.volume:
-        folder = job.volume.folder
-        if not any(folder in text for text in [*job.args, *job.env.values()]):
-            warn(
-                "a TrainJob's working directory is not on the volume, so a restarted pod starts "
-                f"from scratch. Save to the volume, as in `-- --out {folder}/{job.name}`."
-            )
     kind, _, runtime = (job.runtime or "torch-distributed").rpartition("/")
+    grace = Commented(
+        pods.GRACE_SECONDS, "The time in which to save. On Trainer 2.2, delete this line."
+    )
+    timeout = TRAINJOB_SHUTDOWN_SECONDS if job.runtime else pods.GRACE_SECONDS
+    # A TrainJob cannot set its container's workingDir.
+    command = pods.with_checks(job, pods.torchrun(job), has_working_dir=False)
     trainer = {
         # A runtime that the user names supplies its own image.
         "image": job.image or (None if job.runtime else STOCK_IMAGE),
         "numNodes": job.nodes,
         "numProcPerNode": job.procs_per_node,
-        "command": Commented(pods.torchrun(job), "The other options come from PET_* variables."),
-        "env": pods.environment(job, files, pods.shutdown_timeout(TRAINJOB_SHUTDOWN_SECONDS)),
+        "command": Commented(command, "torchrun's other options come from PET_* variables."),
+        "env": pods.environment(job, files, pods.shutdown_timeout(timeout)),
         "resourcesPerNode": pods.resources(job),
     }
     pod = {
+        "terminationGracePeriodSeconds": None if job.runtime else grace,
         "containers": [{"name": "node", "volumeMounts": pods.mounts(job, files)}],
         **pods.shared_pod_fields(job, files),
     }
@@ -80,9 +80,7 @@ def trainjob(job: Description) -> str:
         "manager": "example.org/ddp-tutorial",
         "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": [node]}}},
     }
-    advice = "Needs Kubeflow Trainer 2.2 or later."
-    if job.volume:
-        advice += " Save to the volume by its absolute path."
+    advice = f"Needs Kubeflow Trainer {'2.2' if job.runtime else '2.3'} or later."
     spec = {
         "runtimeRef": {"name": runtime, "kind": kind or None},
         "trainer": trainer,

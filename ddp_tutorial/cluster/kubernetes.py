@@ -33,6 +33,8 @@ def k8s_pods(job: Description) -> str:
     files = configmap.collect_files(job)
     python = ["python", "-u", "-m"] if job.program.is_module else ["python", "-u"]
     command = [*python, *map(pods.escape, [pods.target(job), *job.args])]
+    command = pods.with_checks(job, command, pods_per_node=job.procs_per_node)
+    amounts = pods.resources(job, pods_per_node=job.procs_per_node)
 
     def pod(rank: int) -> dict[str, Any]:
         rank_variables = {
@@ -42,15 +44,12 @@ def k8s_pods(job: Description) -> str:
             "MASTER_ADDR": first_pod(job),
             "MASTER_PORT": str(job.port or DEFAULT_PORT),
         }
-        container = {
-            "env": pods.environment(job, files, rank_variables),
-            "resources": pods.resources(job, pods_per_node=job.procs_per_node),
-        }
+        env = pods.environment(job, files, rank_variables)
         spec = {
             "hostname": f"{job.name}-{rank}",
             "subdomain": job.name,
             "restartPolicy": "Never",
-            **pods.pod_spec(job, files, command, **container),
+            **pods.pod_spec(job, files, command, amounts, env=env),
         }
         metadata = pods.metadata(job, f"-{rank}")
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
@@ -85,7 +84,7 @@ def k8s_job(job: Description) -> str:
             "spec": {
                 "subdomain": job.name,
                 "restartPolicy": "Never",
-                **pods.pod_spec(job, files, command),
+                **pods.pod_spec(job, files, pods.with_checks(job, command), pods.resources(job)),
             },
         },
     }

@@ -3,20 +3,31 @@
 import base64
 import math
 import re
+import sys
+from pathlib import Path
 from typing import Any
 
 from ddp_tutorial.cluster import configmap
 from ddp_tutorial.cluster.commented_yaml import Commented, yaml_lines
 from ddp_tutorial.cluster.configmap import PodFile
 from ddp_tutorial.cluster.description import STOCK_IMAGE, Description
+from ddp_tutorial.cluster.gpus import GPU_CHECK, choose_cores, flight_recorder
 from ddp_tutorial.cluster.helper_zip import build_helper_zip, defining_module, is_in_helper
 from ddp_tutorial.cluster.messages import note, warn
 from ddp_tutorial.cluster.settings import JOB_FORMAT
+from ddp_tutorial.cluster.volume import check_volume, write_check
 from ddp_tutorial.errors import UsageError
 
 MAX_NAME_LENGTH = 45  # A pod's name may have 63 characters, and a TrainJob adds a suffix.
 GRACE_SECONDS = 60
+GRACE_PERIOD = Commented(GRACE_SECONDS, "The time between SIGTERM and SIGKILL, in which to save.")
 HELPER_ZIP = "ddp_tutorial.zip"
+# What PyTorch's own Dockerfile installs, as far as a training script might import it.
+STOCK_PACKAGES = {
+    *("torch", "torchvision", "torchaudio", "triton", "numpy", "PIL", "yaml", "psutil"),
+    *("filelock", "fsspec", "jinja2", "networkx", "sympy", "packaging", "typing_extensions"),
+    *("requests", "setuptools", "IPython"),
+}
 
 
 def escape(text: str) -> str:
@@ -48,6 +59,20 @@ def torchrun(job: Description, *options: str) -> list[str]:
     return ["torchrun", *sizes, *options, *map(escape, job.torchrun_arguments(target(job)))]
 
 
+def with_checks(
+    job: Description, command: list[str], pods_per_node: int = 1, has_working_dir: bool = True
+) -> list[str]:
+    """Put the start-up checks before a command. Each ends in `exec`, so signals still reach it."""
+    if gpus := job.gpus_per_node // pods_per_node:
+        command = ["python3", "-c", GPU_CHECK, str(gpus), *command]
+    lines = write_check(job)
+    if job.volume and not has_working_dir:
+        lines.insert(0, f"cd {job.volume.folder} || exit")
+    if lines:
+        command = ["sh", "-c", "\n".join([*lines, 'exec "$@"\n']), "sh", *command]
+    return command
+
+
 def shutdown_timeout(seconds: int = GRACE_SECONDS) -> dict[str, str]:
     """Extend the 30 seconds after which torchrun kills ranks that it has signalled."""
     return {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(seconds)}
@@ -69,6 +94,9 @@ def environment(
     job: Description, files: list[PodFile], defaults: dict[str, str]
 ) -> list[dict[str, Any]]:
     variables = defaults | job.variables
+    if job.gpus_per_node and job.volume:
+        prefix = f"{job.volume.folder}/nccl_trace_{job.name}_rank_"
+        variables |= {item.name: item.value for item in flight_recorder(job, prefix)}
     if path := python_path(job, files):
         variables["PYTHONPATH"] = path
     entries: list[dict[str, Any]] = []
@@ -77,13 +105,16 @@ def environment(
             entries.append({"name": name, "value": escape(value)})
     for name, (secret, key) in job.secret_env.items():
         entries.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
+    if job.gpus_per_node and "NODE_NAME" not in variables | job.secret_env:  # For GPU_CHECK.
+        node_name = {"fieldRef": {"fieldPath": "spec.nodeName"}}
+        entries.append({"name": "NODE_NAME", "valueFrom": node_name})
     return entries
 
 
 def resources(job: Description, pods_per_node: int = 1) -> dict[str, Any]:
     cpu = memory = None
-    if job.cpu:
-        millicores = math.ceil(round(job.cpu * 1000) / pods_per_node)
+    if cores := job.cpu or (choose_cores(job) if job.gpus_per_node else None):
+        millicores = math.ceil(round(cores * 1000) / pods_per_node)
         cpu = str(millicores // 1000) if millicores % 1000 == 0 else f"{millicores}m"
     if job.memory:
         mebibytes = math.ceil(job.memory / pods_per_node)
@@ -92,6 +123,8 @@ def resources(job: Description, pods_per_node: int = 1) -> dict[str, Any]:
     # A namespace's quota may count requests or limits, and rejects a pod that lacks either.
     requests = {"cpu": cpu, "memory": memory}
     limits = requests | {"nvidia.com/gpu": str(gpus) if gpus else None} | job.resource
+    if not job.cpu:  # Reserve the default number of cores, but do not throttle the pod to it.
+        limits["cpu"] = None
     return {"requests": requests, "limits": limits}
 
 
@@ -131,22 +164,19 @@ def shared_pod_fields(job: Description, files: list[PodFile]) -> dict[str, Any]:
 
 
 def pod_spec(
-    job: Description, files: list[PodFile], command: Any, **container: Any
+    job: Description, files: list[PodFile], command: Any, amounts: dict[str, Any], **container: Any
 ) -> dict[str, Any]:
-    if job.volume and not job.program.is_module and not target(job).startswith("/"):
-        raise UsageError("The volume is the working directory, so give the script's full path.")
     defaults = {
         "name": "pytorch",
         "image": job.image or STOCK_IMAGE,
         "command": command,
         "workingDir": job.volume.folder if job.volume else None,
         "env": environment(job, files, shutdown_timeout()),
-        "resources": resources(job),
+        "resources": amounts,
         "volumeMounts": mounts(job, files),
     }
-    grace = Commented(GRACE_SECONDS, "The time between SIGTERM and SIGKILL, in which to save.")
     return {
-        "terminationGracePeriodSeconds": grace,
+        "terminationGracePeriodSeconds": GRACE_PERIOD,
         "containers": [defaults | container],
         **shared_pod_fields(job, files),
     }
@@ -188,16 +218,30 @@ def report_helper(job: Description) -> None:
         warn(f"PYTHONPATH comes from a Secret, so add /files/{HELPER_ZIP} to it yourself.")
 
 
+def packages_not_in_stock_image(job: Description, files: list[PodFile]) -> list[str]:
+    imports = set(map(defining_module, configmap.all_imports(job, files)))
+    if job.program.is_module:  # It may be on the volume, which is the working directory.
+        imports.discard(f"{job.program.target}.__main__")
+    packages = {name.partition(".")[0] for name in imports}
+    if any(name.startswith("ddp_tutorial.data.shards") for name in imports):
+        packages.add("webdataset")
+    own_paths = [*job.program.local_code, *(Path(file.pod_path) for file in files)]
+    own = {part.partition(".")[0] for path in own_paths for part in path.parts}
+    return sorted(packages - own - STOCK_PACKAGES - sys.stdlib_module_names - {"ddp_tutorial"})
+
+
 def report_missing_packages(job: Description, files: list[PodFile]) -> None:
     """Say so if the job imports something that the stock image does not have."""
     if configmap.has_own_image(job):
         return
     fix = "Build the Dockerfile, and pass the result as --image."
-    modules = map(defining_module, configmap.all_imports(job, files))
     if not all(map(is_in_helper, configmap.package_imports(job, files))):
         note(f"the job needs all of ddp_tutorial, which the stock image does not have. {fix}")
-    elif any(name.startswith(("webdataset", "ddp_tutorial.data.shards")) for name in modules):
-        note(f"the stock image has no webdataset. {fix}")
+    if missing := packages_not_in_stock_image(job, files):
+        warn(
+            f"the stock image has no {', '.join(missing)}, which the job imports. Build an image "
+            "that has what it needs, starting from the course's Dockerfile, and pass it as --image."
+        )
     elif not files and not job.program.local_code and not job.volume:
         note(f"no files are sent, so {job.program.target} must be in the stock image. See --image.")
 
@@ -211,6 +255,7 @@ def manifest(
             f"Kubernetes would reject the name {job.name!r}. Use up to {MAX_NAME_LENGTH} "
             "lower-case letters, digits and -, starting with a letter and not ending in -."
         )
+    check_volume(job)
     configmap.report_differences(job, files)
     report_missing_packages(job, files)
     namespace = f" -n {job.namespace}" if job.namespace else ""

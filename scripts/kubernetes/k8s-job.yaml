@@ -48,8 +48,19 @@ spec:
       terminationGracePeriodSeconds: 60
       containers:
         - name: pytorch
-          image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+          image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
           command:
+            - python3
+            - "-c"
+            - |
+              import os, socket, sys, torch
+              found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+              if found < int(sys.argv[1]):
+                  node = os.environ.get("NODE_NAME") or socket.gethostname()
+                  sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                           "Check nvidia-smi on that node, and that this torch is built for its driver.")
+              os.execvp(sys.argv[2], sys.argv[2:])
+            - "2"
             - torchrun
             - --nnodes=2
             - --nproc-per-node=2
@@ -65,6 +76,10 @@ spec:
               value: "4"
             - name: NCCL_DEBUG
               value: WARN
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
           resources:
             requests:
               cpu: "8"

@@ -29,8 +29,19 @@ spec:
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
-      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
       command:
+        - python3
+        - "-c"
+        - |
+          import os, socket, sys, torch
+          found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+          if found < int(sys.argv[1]):
+              node = os.environ.get("NODE_NAME") or socket.gethostname()
+              sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                       "Check nvidia-smi on that node, and that this torch is built for its driver.")
+          os.execvp(sys.argv[2], sys.argv[2:])
+        - "1"
         - python
         - "-u"
         - /files/all_reduce.py
@@ -49,6 +60,10 @@ spec:
           value: "4"
         - name: NCCL_DEBUG
           value: WARN
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
       resources:
         requests:
           cpu: "4"
@@ -85,8 +100,19 @@ spec:
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
-      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
       command:
+        - python3
+        - "-c"
+        - |
+          import os, socket, sys, torch
+          found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+          if found < int(sys.argv[1]):
+              node = os.environ.get("NODE_NAME") or socket.gethostname()
+              sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                       "Check nvidia-smi on that node, and that this torch is built for its driver.")
+          os.execvp(sys.argv[2], sys.argv[2:])
+        - "1"
         - python
         - "-u"
         - /files/all_reduce.py
@@ -105,6 +131,10 @@ spec:
           value: "4"
         - name: NCCL_DEBUG
           value: WARN
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
       resources:
         requests:
           cpu: "4"
@@ -141,8 +171,19 @@ spec:
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
-      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
       command:
+        - python3
+        - "-c"
+        - |
+          import os, socket, sys, torch
+          found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+          if found < int(sys.argv[1]):
+              node = os.environ.get("NODE_NAME") or socket.gethostname()
+              sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                       "Check nvidia-smi on that node, and that this torch is built for its driver.")
+          os.execvp(sys.argv[2], sys.argv[2:])
+        - "1"
         - python
         - "-u"
         - /files/all_reduce.py
@@ -161,6 +202,10 @@ spec:
           value: "4"
         - name: NCCL_DEBUG
           value: WARN
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
       resources:
         requests:
           cpu: "4"
@@ -197,8 +242,19 @@ spec:
   terminationGracePeriodSeconds: 60
   containers:
     - name: pytorch
-      image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+      image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
       command:
+        - python3
+        - "-c"
+        - |
+          import os, socket, sys, torch
+          found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+          if found < int(sys.argv[1]):
+              node = os.environ.get("NODE_NAME") or socket.gethostname()
+              sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                       "Check nvidia-smi on that node, and that this torch is built for its driver.")
+          os.execvp(sys.argv[2], sys.argv[2:])
+        - "1"
         - python
         - "-u"
         - /files/all_reduce.py
@@ -217,6 +273,10 @@ spec:
           value: "4"
         - name: NCCL_DEBUG
           value: WARN
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
       resources:
         requests:
           cpu: "4"

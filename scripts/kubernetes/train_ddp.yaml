@@ -1,7 +1,6 @@
 # Written by `ddp-tutorial job k8s-job`, format 1.
 # Start:  kubectl apply -f THIS_FILE
 # Remove: kubectl delete job,service,configmap -l ddp-job=train-ddp
-# There is no volume, so what the script saves is lost with its pod.
 apiVersion: v1
 kind: Service
 metadata:
@@ -48,8 +47,29 @@ spec:
       terminationGracePeriodSeconds: 60
       containers:
         - name: pytorch
-          image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+          image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
           command:
+            - sh
+            - "-c"
+            - |
+              if [ ! -w . ]; then
+                echo "User `id -u` cannot write to /data: `ls -ldn .`" >&2
+                echo "Pass --fs-group with a group that can, or ask for write access." >&2
+                exit 1
+              fi
+              exec "$@"
+            - sh
+            - python3
+            - "-c"
+            - |
+              import os, socket, sys, torch
+              found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+              if found < int(sys.argv[1]):
+                  node = os.environ.get("NODE_NAME") or socket.gethostname()
+                  sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                           "Check nvidia-smi on that node, and that this torch is built for its driver.")
+              os.execvp(sys.argv[2], sys.argv[2:])
+            - "2"
             - torchrun
             - --nnodes=2
             - --nproc-per-node=2
@@ -58,6 +78,7 @@ spec:
             - --master-port=29500
             - "--"
             - /files/train_ddp.py
+          workingDir: /data
           env:
             - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT
               value: "60"
@@ -65,6 +86,16 @@ spec:
               value: "4"
             - name: NCCL_DEBUG
               value: WARN
+            - name: TORCH_FR_BUFFER_SIZE
+              value: "2000"
+            - name: TORCH_FR_DUMP_TEMP_FILE
+              value: /data/nccl_trace_train-ddp_rank_
+            - name: TORCH_NCCL_DUMP_ON_TIMEOUT
+              value: "1"
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
           resources:
             requests:
               cpu: "8"
@@ -78,6 +109,8 @@ spec:
               mountPath: /files
             - name: shm
               mountPath: /dev/shm
+            - name: data
+              mountPath: /data
       volumes:
         - name: files
           configMap:
@@ -86,6 +119,9 @@ spec:
           # DataLoader workers and NCCL need more than the default 64 MB.
           emptyDir:
             medium: Memory
+        - name: data
+          persistentVolumeClaim:
+            claimName: results
 ---
 apiVersion: v1
 kind: ConfigMap

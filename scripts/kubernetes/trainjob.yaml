@@ -12,11 +12,22 @@ spec:
   runtimeRef:
     name: torch-distributed
   trainer:
-    image: "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+    image: "pytorch/pytorch:2.14.1-cuda13.0-cudnn9-runtime"
     numNodes: 2
     numProcPerNode: 2
-    # The other options come from PET_* variables.
+    # torchrun's other options come from PET_* variables.
     command:
+      - python3
+      - "-c"
+      - |
+        import os, socket, sys, torch
+        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if found < int(sys.argv[1]):
+            node = os.environ.get("NODE_NAME") or socket.gethostname()
+            sys.exit(f"{node}: torch {torch.__version__} sees {found} of {sys.argv[1]} GPUs. "
+                     "Check nvidia-smi on that node, and that this torch is built for its driver.")
+        os.execvp(sys.argv[2], sys.argv[2:])
+      - "2"
       - torchrun
       - --nnodes=2
       - --nproc-per-node=2
@@ -24,11 +35,15 @@ spec:
       - /files/all_reduce.py
     env:
       - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT
-        value: "600"
+        value: "60"
       - name: OMP_NUM_THREADS
         value: "4"
       - name: NCCL_DEBUG
         value: WARN
+      - name: NODE_NAME
+        valueFrom:
+          fieldRef:
+            fieldPath: spec.nodeName
     resourcesPerNode:
       requests:
         cpu: "8"
@@ -37,7 +52,7 @@ spec:
         cpu: "8"
         memory: "16Gi"
         nvidia.com/gpu: "2"
-  # Needs Kubeflow Trainer 2.2 or later.
+  # Needs Kubeflow Trainer 2.3 or later.
   runtimePatches:
     - manager: example.org/ddp-tutorial
       trainingRuntimeSpec:
@@ -53,6 +68,8 @@ spec:
                         labels:
                           sidecar.istio.io/inject: "false"
                       spec:
+                        # The time in which to save. On Trainer 2.2, delete this line.
+                        terminationGracePeriodSeconds: 60
                         containers:
                           - name: node
                             volumeMounts:

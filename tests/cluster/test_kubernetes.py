@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 import yaml
 
 from ddp_tutorial import UsageError, launch
+from ddp_tutorial.cluster.rehearsal import containers_in, objects_in, parts_with
 from support import SCRIPTS, eventually, load, script_main
 from support.jobs import (
     SITE_SETTINGS,
@@ -85,6 +87,51 @@ def test_bare_pods_match_a_local_run_and_can_be_removed():
     eventually(lambda: not kubectl("get", "pods,services,configmaps", "-l", "ddp-job=bare"))
 
 
+def as_a_trainjobs_pod(manifest, name):
+    """The ConfigMap, and the pod that Kubeflow's controller would create for one node."""
+    (trainer,) = containers_in(manifest)
+    (spec,) = parts_with("containers", manifest)
+    spec["containers"][0] |= {key: trainer[key] for key in ("image", "command", "env")}
+    metadata = {"name": name, "labels": {"ddp-job": name}}
+    spec["restartPolicy"] = "Never"
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+    return yaml.safe_dump_all([pod, *objects_in(manifest, "ConfigMap")])
+
+
+def test_a_templates_model_is_on_the_volume_after_the_pods_are_gone():
+    def manifest(form, nodes, template):
+        flags = ("--name", f"keeps-{form}", "--nodes", nodes, *IMAGE_AND_VOLUME)
+        return render(form, *flags, SCRIPTS / "templates" / template, "--", "--epochs", 1)
+
+    kubectl("apply", "-f-", input=manifest("k8s-job", 2, "train_ddp.py"))
+    trainjob = manifest("trainjob", 1, "train_resumable.py")
+    kubectl("apply", "-f-", input=as_a_trainjobs_pod(trainjob, "keeps-trainjob"))
+    wait_for_success("keeps-k8s-job", 2)
+    wait_for_success("keeps-trainjob", 1)
+    selector = "ddp-job in (keeps-k8s-job, keeps-trainjob)"
+    kubectl("delete", "job,pod,service,configmap", "-l", selector)
+    eventually(lambda: not kubectl("get", "pods", "-l", selector))
+    for run in ("train_ddp", "train_resumable"):
+        weights = load(VOLUME / "runs" / run / "model.pt")
+        assert weights and all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def logs_of_failure(name):
+    eventually(lambda: [pod["status"]["phase"] for pod in pods(name)] == ["Failed"], 120, pause=1)
+    return logs(name)
+
+
+def test_a_pod_that_cannot_write_to_its_volume_fails_before_it_trains():
+    Path("trains.py").write_text("print('Training')")
+    text = render("k8s-pods", "--name", "denied", "--fs-group", 42, *IMAGE_AND_VOLUME, "trains.py")
+    # As in our own image. The kubelet does not apply fsGroup to this ReadWriteMany volume.
+    objects = list(yaml.safe_load_all(text))
+    objects[1]["spec"]["securityContext"]["runAsUser"] = 10001
+    kubectl("apply", "-f-", input=yaml.safe_dump_all(objects))
+    output = logs_of_failure("denied")
+    assert "User 10001 cannot write to /data" in output and "Training" not in output
+
+
 def test_a_job_that_loses_a_pod_ends_with_the_same_weights():
     options = (5, 5, "--global_batch_size", 64, "--data", "synthetic")
     flags = ("--name", "loses", "--nodes", 2, *IMAGE_AND_VOLUME)
@@ -139,6 +186,7 @@ def test_a_project_with_a_secret_in_a_namespace_with_a_quota():
 
     write_files(".", PROJECT)
     flags = "--nodes 2 --cpu 0.9 --secret-env TOKEN=tokens:hub --fs-group 4242 --label team=vision"
+    flags += " --no-volume"
     text = render(
         "k8s-job", *flags.split(), "--image", IMAGE, *namespace, "--file=.", "-m", "train"
     )
@@ -198,13 +246,13 @@ def test_the_server_accepts_the_examples_and_every_setting():
 def test_the_size_limit_is_close_to_the_servers():
     def manifest(lines):
         Path("big.py").write_text('x = "<é>"\n' * lines)
-        return render("k8s-job", "big.py")
+        return render("k8s-job", "--no-volume", "big.py")
 
     kubectl("apply", "--dry-run=server", "-f-", input=manifest(10_800))
     with pytest.raises(UsageError, match="too large"):
         manifest(11_000)
     write_files("many", {f"module_{n}.py": bytes([255]) * 200 for n in range(800)})
-    many = render("k8s-job", "--file", "many", "-m", "many")
+    many = render("k8s-job", "--no-volume", "--file", "many", "-m", "many")
     kubectl("apply", "--dry-run=server", "-f-", input=many)
     larger = manifest(10_800) + '    x = "<é>"\n' * 200
     result = subprocess.run(
@@ -236,3 +284,8 @@ def assert_the_original_manifests_request_a_gpu(folder):
     one_gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})
     kubectl("patch", "node/node", "--subresource=status", "-p", one_gpu)
     wait_for_success(pod.removeprefix("pod/"), 1)
+
+    # That GPU exists only in the node's status, so a generated job must notice that it is missing.
+    flags = ("--name", "no-gpu", "--gpus-per-node", 1, "--cpu", 0.5, *IMAGE_AND_VOLUME)
+    kubectl("apply", "-f-", input=render("k8s-pods", *flags, SCRIPTS / "kubernetes/all_reduce.py"))
+    assert re.search(r"(?m)^node: torch \S+ sees 0 of 1 GPUs", logs_of_failure("no-gpu"))

@@ -107,7 +107,7 @@ def test_a_missing_or_oversized_script_is_rejected(cli):
 
 def test_the_config_map_holds_the_script_unchanged():
     def files(script):
-        return objects_in(render("k8s-job", script), "ConfigMap")[0]["data"]
+        return objects_in(render("k8s-job", "--no-volume", script), "ConfigMap")[0]["data"]
 
     Path("mine.py").write_text("  \n\tx = '$(A) $$'\n---\n\n")
     assert files("mine.py") == {"mine.py": Path("mine.py").read_text()}

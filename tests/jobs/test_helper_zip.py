@@ -73,7 +73,7 @@ def test_the_numbered_scripts_train_where_the_package_is_not_installed():
     assert "No module named" in run(words(python, "-c", "import ddp_tutorial"), fails=True)
 
     for script in ("05_multi_node.py", "06_fault_tolerance.py", "07_webdataset.py"):
-        manifest = render("k8s-job", SCRIPTS / script)
+        manifest = render("k8s-job", "--no-volume", SCRIPTS / script)
         assert python_path(manifest) == ZIP
         unpack_files(manifest, Path("files"))
     path = f"PYTHONPATH=files/ddp_tutorial.zip:{os.environ['PYTHONPATH']}"
@@ -85,7 +85,8 @@ def test_the_numbered_scripts_train_where_the_package_is_not_installed():
 
 @pytest.mark.parametrize("form", KUBERNETES)
 def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli, tiny_zip):
-    _, manifest, errors = cli("job", form, "--nodes=2", "--env=PYTHONPATH=/mine", "train.py")
+    flags = ("--nodes=2", "--env=PYTHONPATH=/mine", "--no-volume")
+    _, manifest, errors = cli("job", form, *flags, "train.py")
     assert python_path(manifest) == f"/mine:{ZIP}"
     assert errors.count("\n") == 1 and "the default data is synthetic" in errors
 
@@ -104,6 +105,7 @@ def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli
         ("train.py", ZIP),
         ("--image ours numbered.py", ZIP),
         ("--image ours train.py", None),
+        ("--image pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime train.py", ZIP),
         ("--file train.py indirect.py", ZIP),
         ("--file src/library uses_library.py", ZIP),
         ("--file train.py -m train", f"/files:{ZIP}"),
@@ -117,7 +119,7 @@ def test_every_form_mounts_the_zip_and_says_that_the_data_is_synthetic(form, cli
     ],
 )
 def test_when_the_zip_is_sent(arguments, expected, tiny_zip):
-    manifest = render("k8s-job", *arguments.split())
+    manifest = render("k8s-job", "--no-volume", *arguments.split())
     assert python_path(manifest) == expected
     assert ("ddp_tutorial.zip" in manifest) == (ZIP in (expected or ""))
 
@@ -125,9 +127,9 @@ def test_when_the_zip_is_sent(arguments, expected, tiny_zip):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ("k8s-job launches.py", "needs all of ddp_tutorial"),
-        ("k8s-job streams.py", "the stock image has no webdataset"),
-        ("k8s-job --secret-env PYTHONPATH=paths:python train.py", f"add {ZIP} to it yourself"),
+        ("k8s-job --no-volume launches.py", "needs all of ddp_tutorial"),
+        ("k8s-job --no-volume streams.py", "the stock image has no webdataset"),
+        ("k8s-job --no-volume --secret-env PYTHONPATH=a:b train.py", f"add {ZIP} to it yourself"),
         ("slurm --container torch.sif train.py", ":/helper/ddp_tutorial"),
     ],
 )
@@ -139,7 +141,7 @@ def test_an_import_that_may_fail_on_the_cluster_is_reported(arguments, message, 
 def test_the_zip_fits_in_a_config_map_and_takes_no_space_from_the_users_files():
     assert json_size(helper_zip.build_helper_zip()) < MAX_JSON_BYTES
     Path("table.txt").write_text("x" * 250_000)
-    assert ZIP in render("k8s-job", "--file", "table.txt", "train.py")
+    assert ZIP in render("k8s-job", "--no-volume", "--file", "table.txt", "train.py")
 
 
 def test_the_zip_depends_only_on_the_helpers_source(monkeypatch):

@@ -8,7 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from ddp_tutorial.cluster.description import STOCK_IMAGE
-from ddp_tutorial.cluster.rehearsal import container_command, objects_in, unpack_files
+from ddp_tutorial.cluster.rehearsal import (
+    container_command,
+    containers_in,
+    objects_in,
+    parts_with,
+    unpack_files,
+)
 from ddp_tutorial.course.lessons import read_cells
 from ddp_tutorial.launching.shell import free_port, run
 from support import ROOT, SCRIPTS, torchrun
@@ -32,7 +38,7 @@ def generated(form):
 
 def with_site_settings(form):
     files = ("--file", SCRIPTS / "templates", "-m", "templates.train_ddp")
-    return render(form, "--config", SITE_SETTINGS, "--nodes", 2, *files)
+    return render(form, "--config", SITE_SETTINGS, "--nodes", 2, "--volume", "results", *files)
 
 
 @pytest.mark.parametrize("manifest", [generated, with_site_settings, from_lesson_10])
@@ -46,7 +52,7 @@ def test_pytorchjob_matches_the_published_api_model(manifest):
     parsed = client.deserialize(SimpleNamespace(data=json.dumps(job)), "KubeflowOrgV1PyTorchJob")
     assert client.sanitize_for_serialization(parsed) == job  # An unknown field would be dropped.
     (single_node,) = objects_in(
-        render("pytorchjob", SCRIPTS / "kubernetes/all_reduce.py"), "PyTorchJob"
+        render("pytorchjob", "--no-volume", SCRIPTS / "kubernetes/all_reduce.py"), "PyTorchJob"
     )
     assert list(single_node["spec"]["pytorchReplicaSpecs"]) == ["Master"]
 
@@ -57,6 +63,17 @@ def test_trainjob_matches_the_published_api_model(manifest):
 
     (job,) = objects_in(manifest("trainjob"), "TrainJob")
     assert TrainerV1alpha1TrainJob.from_dict(job).to_dict() == job
+
+
+def test_a_trainjob_has_time_to_save_and_leaves_the_users_runtime_its_own():
+    flags = ("--no-volume", SCRIPTS / "kubernetes/all_reduce.py")
+    text = render("trainjob", *flags)
+    (pod,) = parts_with("containers", text)
+    assert pod["terminationGracePeriodSeconds"] == 60
+    assert {"name": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "value": "60"} in containers_in(text)[0][
+        "env"
+    ]
+    assert "terminationGracePeriodSeconds" not in render("trainjob", "--runtime", "ours", *flags)
 
 
 def operator_variables(operator, pod, port):
@@ -74,7 +91,7 @@ def run_two_pods(manifest, operator):
     else:
         replicas = objects_in(manifest, "PyTorchJob")[0]["spec"]["pytorchReplicaSpecs"].values()
         containers = [spec["template"]["spec"]["containers"][0] for spec in replicas]
-    replace = {"/files/": f"{unpack_files(manifest, Path('files'))}/"}
+    replace = {"/files/": f"{unpack_files(manifest, Path('files'))}/", "cd /data": "cd ."}
     port = free_port()
     commands = [
         container_command(container, operator_variables(operator, pod, port), replace)
@@ -88,13 +105,15 @@ def run_two_pods(manifest, operator):
     [("pytorchjob", "1.7+"), pytest.param("trainjob", "trainer 2", marks=pytest.mark.slow)],
 )
 def test_two_pods_start_four_ranks_whose_arguments_are_unchanged(form, operator):
-    manifest = echo_job(form, "--nodes", 2, "--procs-per-node", 2)
+    manifest = echo_job(form, "--nodes", 2, "--procs-per-node", 2, "--volume", "results")
     assert_echoed(run_two_pods(manifest, operator), ranks=4)
 
 
 @pytest.mark.slow
 def test_two_pods_all_reduce_under_operator_1_6():
-    manifest = render("pytorchjob", "--nodes", 2, SCRIPTS / "kubernetes/all_reduce.py")
+    manifest = render(
+        "pytorchjob", "--no-volume", "--nodes", 2, SCRIPTS / "kubernetes/all_reduce.py"
+    )
     output = run_two_pods(manifest, "1.6")
     assert sorted(re.findall(r"Rank (\d) on .* counts 2 ranks", output)) == ["0", "1"]
 

@@ -1,6 +1,7 @@
 """The files that reach the pods: projects, modules, and scripts that are already in the image."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ PROJECT = {
 def pod_files(*words):
     """Map each path that the pods would see under /files to its content."""
     shutil.rmtree("../files", ignore_errors=True)
-    folder = unpack_files(render("k8s-job", *words), Path("../files"))
+    folder = unpack_files(render("k8s-job", "--no-volume", *words), Path("../files"))
     files = [path for path in folder.rglob("*") if path.is_file()]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
@@ -37,7 +38,9 @@ def project(own_folder, monkeypatch):
 
 @pytest.mark.parametrize("program", [["train.py"], ["-m", "train", "--file", "train.py"]])
 def test_a_project_runs_from_the_config_map_alone(program, cli, monkeypatch):
-    _, text, errors = cli("job", "k8s-pods", "--file", "helper.py", "--file", "models/", *program)
+    _, text, errors = cli(
+        "job", "k8s-pods", "--no-volume", "--file", "helper.py", "--file", "models/", *program
+    )
     monkeypatch.chdir("..")
     shutil.rmtree("project")
     replace = {"/files": unpack_files(text, Path("files")).absolute()}
@@ -89,22 +92,41 @@ def test_paths_in_the_pod(words, paths):
 )
 def test_a_local_import_that_is_not_sent_gets_a_warning(cli, words, missing):
     write_files(".", {"helper.py": "import wandb, json\n", "wandb/run.log": ""})
-    code, _, errors = cli("job", "k8s-job", *words.split())
+    code, _, errors = cli("job", "k8s-job", "--no-volume", *words.split())
     assert code == 0 and all(line.startswith("warning: ") for line in errors.splitlines())
-    assert [line.partition("Add --file ")[2] for line in errors.splitlines()] == missing
+    assert re.findall("Add --file (.*)", errors) == missing
     assert not cli("job", "slurm", "train.py")[2]
+
+
+@pytest.mark.parametrize(
+    "words, missing",
+    [
+        ("--file . train.py", "timm, wandb"),
+        ("--file . -m train", "timm, wandb"),
+        ("--image pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime train.py", "timm, wandb"),
+        ("--image ours train.py", None),
+        ("models/layers.py", None),
+    ],
+)
+def test_a_package_that_the_stock_image_lacks_gets_a_warning(cli, words, missing):
+    imports = "import json, numpy, torch.nn, wandb\nfrom timm.models import resnet\n"
+    write_files(".", {"helper.py": imports})
+    code, _, errors = cli("job", "k8s-job", "--no-volume", *words.split())
+    reported = re.findall("warning: the stock image has no (.*), which", errors)
+    assert code == 0 and reported == ([missing] if missing else [])
 
 
 def test_an_argument_with_the_local_path_of_a_sent_file_gets_a_warning(cli):
     write_files(".", {"configs/a.yaml": "lr: 1"})
-    errors = cli("job", "k8s-job", "--file", "configs", "helper.py", "--", "--c=configs/a.yaml")[2]
+    words = "--no-volume --file configs helper.py -- --c=configs/a.yaml"
+    errors = cli("job", "k8s-job", *words.split())[2]
     assert "the pods see configs/a.yaml as /files/configs/a.yaml" in errors
 
 
 @pytest.mark.parametrize("form", KUBERNETES)
 @pytest.mark.parametrize("words", [["/opt/app/go.py"], ["--in-image", "train.py"]])
 def test_a_script_in_the_image_needs_no_config_map(form, words):
-    text = render(form, "--image", "team/app:1", *words)
+    text = render(form, "--image", "team/app:1", "--no-volume", *words)
     assert containers_in(text)[0]["command"][-1] == words[-1]
     assert "ConfigMap" not in text and "configMap" not in text and "/files" not in text
 
@@ -151,7 +173,7 @@ def test_a_file_and_a_folder_cannot_share_a_path_in_the_pod(cli, first, second, 
     write_files(".", {"project/go.py": "", "a/data": "", "b/data/x": "", "b/data2/x": ""})
     os.chdir("project")
     files = ["--file", f"../{first}", "--file", f"../{second}"]
-    code, _, errors = cli("job", "k8s-job", *files, "go.py")
+    code, _, errors = cli("job", "k8s-job", "--no-volume", *files, "go.py")
     assert (code, "would both be /files/data" in errors) == (2 if clash else 0, clash)
 
 

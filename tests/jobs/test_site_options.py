@@ -108,14 +108,14 @@ def test_torchrun_waits_as_long_as_slurm_does(flags, seconds):
 
 @pytest.mark.parametrize("form", ["k8s-job", "pytorchjob"])
 def test_torchrun_waits_as_long_as_the_kubelet_does(form):
-    (pod,) = parts_with("containers", render(form, SCRIPT))
+    (pod,) = parts_with("containers", render(form, "--no-volume", SCRIPT))
     variables = {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
     assert int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) == pod["terminationGracePeriodSeconds"]
 
 
 @pytest.mark.parametrize("form", KUBERNETES)
 def test_site_settings_reach_every_object_and_pod(form):
-    text = render(form, "--config", SITE_SETTINGS, SCRIPT)
+    text = render(form, "--config", SITE_SETTINGS, "--no-volume", SCRIPT)
     for item in yaml.safe_load_all(text):
         assert item["metadata"]["namespace"] == "team-a"
         assert item["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "gpus"
@@ -138,15 +138,20 @@ def test_each_key_is_a_flag_that_changes_the_file_or_gets_a_warning(form, cli):
     described |= yaml.load(SITE_SETTINGS.read_text(), yaml.BaseLoader)
     described |= {"file": ["notes.txt"], "requeue": "no", "procs_per_node": "2", "nodes": "3"}
     Path("notes.txt").touch()
-    plain = cli("job", form, "--gpus-per-node=1", SCRIPT)[1]
-    for key in SETTINGS.keys() - {"module", "in_image"}:
+    no_volume = ["--no-volume"] if form in KUBERNETES else []
+    plain = cli("job", form, "--gpus-per-node=1", *no_volume, SCRIPT)[1]
+    for key in SETTINGS.keys() - {"module", "in_image", "no_volume"}:
         value = described[key]
         if isinstance(value, dict):
             entries = [f"{name}={text}" for name, text in value.items()]
         else:
             entries = value if isinstance(value, list) else [value]
         gpus = {"gpus_per_node": [], "procs_per_node": ["--gpus-per-node=2"]}
-        rest = [*gpus.get(key, ["--gpus-per-node=1"]), SCRIPT]
+        rest = [
+            *gpus.get(key, ["--gpus-per-node=1"]),
+            *([] if key == "volume" else no_volume),
+            SCRIPT,
+        ]
         flag = f"--{key.replace('_', '-')}"
         code, text, errors = cli("job", form, *(f"{flag}={entry}" for entry in entries), *rest)
         assert code == 0 and (text == plain) == (f"warning: {flag} has no effect" in errors), key
@@ -160,7 +165,6 @@ def test_each_key_is_a_flag_that_changes_the_file_or_gets_a_warning(form, cli):
     [
         ("slurm --restarts 2 --requeue no", "not requeued"),
         ("slurm --sbatch=--gres=gpu:4", "only one rank per node"),
-        ("trainjob --volume results", "--out /data/train-resumable"),
     ],
 )
 def test_doubtful_flags_get_a_warning(cli, flags, message):
@@ -178,7 +182,7 @@ def test_a_trainjob_can_save_to_its_volume_and_use_the_runtime_image(cli):
 
 @pytest.mark.parametrize("restarts", [0, 1, 5])
 def test_a_pytorchjob_allows_its_restarts_and_then_frees_its_gpus(restarts):
-    text = render("pytorchjob", "--nodes", 2, "--restarts", restarts, SCRIPT)
+    text = render("pytorchjob", "--nodes", 2, "--restarts", restarts, "--no-volume", SCRIPT)
     policy = objects_in(text, "PyTorchJob")[0]["spec"]["runPolicy"]
     # The operator fails a job once the restarts of all its pods together reach the limit.
     assert 2 * restarts < policy["backoffLimit"] <= 2 * (restarts + 1)
