@@ -54,7 +54,9 @@ def files_to_export(lesson: Path, args: argparse.Namespace) -> dict[Path, str]:
     needs_a_file = bool(args.lessons) and not files
     if args.template:
         if needs_a_file:
-            raise UsageError(f"{lesson.name} builds no template. Lessons 01, 04, 06, 07 and 15 do.")
+            raise UsageError(
+                f"{lesson.name} builds no template. Lessons 01, 04, 06, 07, 15 and 17 do."
+            )
     elif export_cells(lesson) or needs_a_file:
         files[args.output or scripts / f"{lesson.stem}.py"] = script(lesson)
     return files

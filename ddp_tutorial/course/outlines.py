@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ddp_tutorial.errors import UsageError
 
 SECTION_TITLE = re.compile(r"^# ----- .*\n", re.MULTILINE)
+OUTLINE_CALL = re.compile(r"^[ \t]*outline_template\(", re.MULTILINE)
 MAIN_GUARD = 'if __name__ == "__main__":\n    main()\n'
 
 
@@ -40,6 +41,11 @@ def outline_call(cell: str) -> ast.Call | None:
 def read_outline(cell: str) -> Outline | None:
     call = outline_call(cell)
     if not call:
+        if OUTLINE_CALL.search(cell):  # Skipping this cell would export an earlier outline.
+            raise UsageError(
+                "Export cannot read the cell that calls outline_template. Keep that call at the "
+                "top level of a cell of plain Python, with no ! or % command."
+            )
         return None
     try:
         values = [ast.literal_eval(arg) for arg in call.args]

@@ -123,13 +123,15 @@ def test_export_template_writes_the_cells_as_last_run_or_explains_why_not(
 def test_no_magic_or_other_line_makes_an_edit_go_missing(kernel, exported, export_error):
     kernel.run(FIRST)
     kernel.run(SECOND)
-    for value, above in enumerate(["%%time", "%%capture\n%%time", "# A note.", "import os"], 2):
+    magics = ["%%time", "%%capture out\n%%time", "%%prun -q", "\n\n%%time\n\n# A note.\n"]
+    for value, above in enumerate([*magics, "\n  ", "# A note.", "import os"], 2):
         kernel.run(above + "\n" + FIRST.replace("return 1", f"return {value}"))
         assert exported() == str(value)
     assert "import os" in Path("out/mine.py").read_text()
 
-    kernel.run("%pwd\n" + FIRST)
-    assert "Part 1 of mine.py is not plain Python" in export_error()
+    for magic in ("%pwd", "%%timeit -n1 -r1", "%%writefile part.py", "%%time\n%pwd"):
+        kernel.run(f"{magic}\n{FIRST}")
+        assert "Part 1 of mine.py is not plain Python" in export_error()
 
     for magic in ("%%time", "%pwd", "folder = %pwd"):
         kernel.run(FIRST)
@@ -189,6 +191,8 @@ def test_a_learners_extra_part_is_exported_and_inherited(added, expected, capsys
         (OUTLINE.replace('"answer"', '"answer", "typo"'), "lists `typo`, which nothing defines"),
         (OUTLINE.replace('"unused"', '"answer"'), "lists `answer`, which nothing defines"),
         (OUTLINE.replace('["unused"]', "names"), "Write them out as literals"),
+        ("%%time\n" + OUTLINE, "cannot read the cell that calls outline_template"),
+        (OUTLINE + "\n!ls", "cannot read the cell that calls outline_template"),
         (OUTLINE.replace("removed", "dropped"), "takes a file name, `sections`"),
         (SECOND.replace("answer", "unused"), "uses `unused`, which none of its parts defines"),
         (SECOND.replace("answer", "os.getpid"), "Import it in part 1"),
