@@ -45,7 +45,12 @@ def tokenized_chat(
 def assistant_labels(answer: Callable) -> str:
     def check_chat(turns: list[tuple[int, int]], padding: int, assistant: int, end: int) -> None:
         ids, kinds = tokenized_chat(turns, padding, assistant, end)
-        labels = numbers_from(answer(torch.tensor(ids), assistant, end), "one label for each token")
+        input_ids = torch.tensor(ids)
+        labels = numbers_from(answer(input_ids, assistant, end), "one label for each token")
+        require(
+            input_ids.tolist() == ids,
+            "You overwrote `input_ids`, which the model still has to read. Start from a clone().",
+        )
         require(
             len(labels) == len(ids),
             f"The chat has {len(ids)} tokens, but you returned {len(labels)} labels.",

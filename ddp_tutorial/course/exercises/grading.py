@@ -7,21 +7,32 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from ddp_tutorial.course.exercises.failures import explain_crash, explain_hang
 from ddp_tutorial.launching.launcher import launch
-from ddp_tutorial.launching.reports import RankError
+from ddp_tutorial.launching.reports import HangError, RankError
 from ddp_tutorial.world import World, process_group
 
 # In seconds. A right answer takes well under a second, but a busy laptop can be many times slower.
 TIMEOUT = 20
 RANKS = 3  # The lessons usually use two, so three exposes a hard-coded world size.
+FILL_IT_IN = "Fill in the cell above, run it, and run this one again."
 GRADERS: dict[str, Callable[[Any], str]] = {}
 
 
 class Wrong(Exception):
     """The answer is wrong. The message is the feedback that the learner reads."""
+
+
+class Crashed(Wrong):
+    """The answer raised an exception, or its rank died. `summary` says which, in one line."""
+
+    def __init__(self, feedback: str, summary: str) -> None:
+        super().__init__(feedback)
+        self.summary = summary
 
 
 class NotYet(Exception):
@@ -35,7 +46,7 @@ def grader(function: Callable[[Any], str]) -> Callable[[Any], str]:
 
 
 def on_ranks(function: Callable[..., Any], *args: Any, ranks: int = RANKS) -> list[Any]:
-    """Return `function(world, *args)` from every rank. A Wrong from a rank is raised again here."""
+    """Return `function(world, *args)` from every rank. If a rank fails, raise Wrong or NotYet."""
 
     def in_process_group() -> Any:
         with process_group(device="cpu") as world:
@@ -43,11 +54,18 @@ def on_ranks(function: Callable[..., Any], *args: Any, ranks: int = RANKS) -> li
 
     try:
         return launch(in_process_group, nprocs=ranks, timeout=TIMEOUT)
+    except HangError as hang:
+        raise Wrong(explain_hang(hang, ranks)) from None
     except RankError as error:
         error_type, _, feedback = error.summary.partition(": ")
-        if error_type == f"{Wrong.__module__}.{Wrong.__name__}":
-            raise Wrong(feedback) from None
-        raise
+        for verdict in (Wrong, NotYet):
+            if error_type == f"{verdict.__module__}.{verdict.__name__}":
+                raise verdict(feedback) from None
+        # A stub raises NotImplementedError with no message. torch raises it with one, for
+        # example for an unsupported dtype, and that is a real failure.
+        if error.summary == "NotImplementedError":
+            raise NotYet(FILL_IT_IN) from None
+        raise Crashed(explain_crash(error, ranks), error.summary) from None
 
 
 def on_one_rank(function: Callable[[World], Any]) -> Any:
@@ -111,7 +129,7 @@ def short_repr(value: Any) -> str:
     """Format a value for feedback: abbreviated, rounded, and with tensors shown as lists."""
 
     def to_python(part: Any) -> Any:
-        if isinstance(part, torch.Tensor):
+        if isinstance(part, torch.Tensor | np.ndarray | np.generic):
             return to_python(part.tolist())
         if isinstance(part, list):
             return [to_python(item) for item in part]

@@ -19,7 +19,7 @@ from ddp_tutorial.course.exercises.grading import (
     trace_dist_calls,
     weights,
 )
-from ddp_tutorial.course.exercises.results import bool_from, number_from, tensor_from
+from ddp_tutorial.course.exercises.results import array_from, bool_from, number_from
 from ddp_tutorial.world import World
 
 MICRO_BATCH_SIZE = 2
@@ -31,7 +31,7 @@ def throughput(answer: Callable) -> str:
         result = answer(samples[world.rank], seconds[world.rank])
         return number_from(result, "the samples per second, as one number, on every rank")
 
-    for samples, seconds in (([100, 100, 100], [1.0, 4.0, 1.0]), ([70, 31], [0.25, 0.75])):
+    for samples, seconds in (([100, 100, 100], [1.0, 4.0, 2.0]), ([70, 31], [0.25, 0.75])):
         world_size = len(samples)
         total = sum(samples)
         local_throughputs = [count / time for count, time in zip(samples, seconds)]
@@ -118,6 +118,11 @@ def accumulate_quietly(answer: Callable) -> str:
                     expected / world_size,
                     "The gradient is too small by a factor of the world size. DDP already divides "
                     "by that.",
+                ),
+                (
+                    expected * micro_steps / world_size,
+                    "You divide by the world size, which DDP already does. Divide by the number "
+                    "of micro-batches instead.",
                 ),
                 (
                     expected * micro_steps / 4,
@@ -215,6 +220,14 @@ def loss_for_backward(answer: Callable) -> str:
                 expected * tokens / world_size,
                 "That is a sum over tokens. Divide by the number of tokens on all ranks.",
             ),
+            *[
+                (
+                    expected * factor / world_size,
+                    f"You multiply by {factor}, but this check ran on {world_size} ranks. Use "
+                    "dist.get_world_size().",
+                )
+                for factor in (2, RANKS)
+            ],
             otherwise=f"On {world_size} ranks, the gradient is not that of the mean loss over all "
             f"{tokens} tokens.",
         )
@@ -229,7 +242,7 @@ def random_vector(seed: int, length: int) -> torch.Tensor:
 @grader
 def my_slice_of_the_mean(answer: Callable) -> str:
     def run(world: World, vectors: list[torch.Tensor]) -> torch.Tensor:
-        return tensor_from(answer(vectors[world.rank]), "this rank's slice, as one tensor")
+        return array_from(answer(vectors[world.rank]), "this rank's slice, as one tensor")
 
     for world_size, length in ((RANKS, 6), (2, 10)):
         vectors = [random_vector(rank, length) for rank in range(world_size)]
@@ -260,7 +273,7 @@ def my_slice_of_the_mean(answer: Callable) -> str:
 @grader
 def whole_from_slices(answer: Callable) -> str:
     def run(world: World, slices: list[torch.Tensor]) -> torch.Tensor:
-        return tensor_from(answer(slices[world.rank]), "the slices concatenated into one tensor")
+        return array_from(answer(slices[world.rank]), "the slices concatenated into one tensor")
 
     for world_size, length in ((RANKS, 2), (2, 5)):
         slices = [random_vector(rank, length) for rank in range(world_size)]
@@ -271,7 +284,7 @@ def whole_from_slices(answer: Callable) -> str:
                 torch.cat(slices),
                 (slices[rank], f"Rank {rank} still has only its own slice."),
                 (stacked.sum(dim=0), "You added the slices up. Concatenate them instead."),
-                (stacked, "The values are right, but stacked in rows. Concatenate them instead."),
+                (stacked, "The values are right, but in separate rows. Join them with torch.cat."),
                 (
                     slices[-1].repeat(world_size),
                     f"Your list holds the same buffer {world_size} times. Allocate one per rank.",

@@ -5,7 +5,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_tutorial.course.exercises.grading import (
+    RANKS,
     NotYet,
     Wrong,
     compare,
@@ -100,22 +101,45 @@ class Comparison:
         with nullcontext() if sync else self.torch_ddp.no_sync():
             self.torch_ddp(inputs).square().mean().backward()
         calls: list[str] = []
-        with trace_dist_calls(calls.append), nullcontext() if sync else self.my_ddp.no_sync():
+        context = nullcontext() if sync else self.my_ddp.no_sync()
+        require(
+            isinstance(context, AbstractContextManager),
+            "no_sync() must return something that a `with` statement can use. Write it with "
+            "`yield`, and decorate it with @contextlib.contextmanager.",
+        )
+        with trace_dist_calls(calls.append), context:
             self.my_ddp(inputs).square().mean().backward()
         return calls.count("all_reduce")
 
     def compare_and_zero_grad(self, description: str) -> None:
         expected = gradients(self.torch_ddp)
+        world_size = dist.get_world_size()
+        advice = (
+            "Is every gradient averaged, and copied back into its `.grad`, before backward() "
+            "returns?"
+        )
+        if isinstance(self.module, TwoBranches):
+            advice = (
+                "All-reduces are matched by their order. So fix each bucket's parameters in "
+                "advance, and hold a full bucket back until all the earlier ones have been sent."
+            )
         compare(
             gradients(self.module),
             expected,
             (
-                expected * dist.get_world_size(),
+                expected * world_size,
                 "The gradients are summed, not averaged. Divide by the world size.",
             ),
+            *[
+                (
+                    expected * world_size / divisor,
+                    f"You divide the gradients by {divisor}, but this check ran on {world_size} "
+                    "ranks. Use dist.get_world_size().",
+                )
+                for divisor in (2, RANKS)
+            ],
             otherwise=f"On {description}, the gradients after backward pass {self.num_passes} "
-            "differ from those of torch's DDP. Is every gradient averaged, and copied back into "
-            "its `.grad`, before backward() returns?",
+            f"differ from those of torch's DDP. {advice}",
         )
         self.module.zero_grad()
         self.torch_ddp.zero_grad()
@@ -131,6 +155,11 @@ def true_on_all_ranks(condition: bool) -> bool:
 def check_initial_broadcast(answer: Callable) -> None:
     for build_model in MODELS.values():
         comparison = Comparison(answer, build_model, bucket_size=1)
+        require(
+            getattr(comparison.my_ddp, "module", None) is comparison.module,
+            "Store `module` as `self.module`. That is where scripts look for the unwrapped model, "
+            "for example to save it.",
+        )
         expected = comparison.torch_ddp.module.state_dict()
         for name, tensor in comparison.module.state_dict().items():
             require(
@@ -234,29 +263,29 @@ def check_no_sync(answer: Callable) -> None:
 
 @grader
 def MyDDP(answer: Callable) -> str:
-    def run(_: World, marker: Path) -> str | None:
-        """Return the feedback for the first stage that is not started, if there is one."""
+    def run(_: World, checks: list[Callable]) -> None:
+        for check in checks:
+            check(answer)
+
+    with tempfile.TemporaryDirectory() as folder:
+        marker = Path(folder, "reached_first_layer")
         stages: dict[str, list[Callable]] = {
             "same initial weights": [check_initial_broadcast],
             "gradient hooks": [check_hooks],
             "buckets and overlap": [check_buckets, partial(check_overlap, marker=marker)],
             "no_sync": [check_no_sync],
         }
+        # Each stage starts its own ranks, so that a crash or a hang also names its stage.
         for passed, (name, checks) in enumerate(stages.items()):
             heading = f"{passed} of {len(stages)} stages pass. Stage {passed + 1}, {name}:"
             try:
-                for check in checks:
-                    check(answer)
+                on_ranks(run, checks)
+                if check_hooks in checks:  # This is where a hard-coded world size shows.
+                    on_ranks(run, checks, ranks=2)
             except NotYet as missing:
-                return f"{heading} {missing}"
+                raise NotYet(f"{heading} {missing}") from None
             except Wrong as wrong:
                 raise Wrong(f"{heading} {wrong}") from None
-        return None
-
-    with tempfile.TemporaryDirectory() as folder:
-        unfinished = on_ranks(run, Path(folder, "reached_first_layer"))[0]
-    if unfinished:
-        raise NotYet(unfinished)
     return (
         "All four stages pass. Your gradients match those of torch's DDP, and are all-reduced in "
         "buckets while backward() runs."

@@ -2,13 +2,15 @@
 
 import copy
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ddp_tutorial.course.exercises.grading import (
+    RANKS,
     Wrong,
     compare,
     grader,
@@ -19,43 +21,68 @@ from ddp_tutorial.course.exercises.grading import (
     require,
     short_repr,
     small_model,
+    trace_dist_calls,
     weights,
 )
 from ddp_tutorial.course.exercises.results import (
+    array_from,
     number_from,
     prediction_from,
-    tensor_from,
     wrong_type,
 )
 from ddp_tutorial.world import World
 
+# The functions of torch.distributed in which a rank can wait for another.
+WAITING_CALL = re.compile(r"(monitored_)?barrier|i?recv|broadcast|all_|reduce|gather|scatter")
+
+
+class Load(NamedTuple):
+    """One call of load(), and how often the rank had waited in torch.distributed before it."""
+
+    start: float
+    end: float
+    waits_before: int
+
 
 @grader
 def one_goes_first(answer: Callable) -> str:
-    def run(world: World) -> tuple[list[tuple[float, float]], bool]:
-        calls = []  # (start time, end time)
+    def run(world: World) -> tuple[list[Load], bool]:
+        loads: list[Load] = []
+        dist_calls: list[str] = []
         data = f"the data of rank {world.rank}"
 
         def load() -> str:
             start = time.time()
-            time.sleep(0.3 if world.rank == 0 else 0)
-            calls.append((start, time.time()))
+            if world.rank == 0 and not loads:
+                time.sleep(0.3)  # The download.
+            waits = [name for name in dist_calls if WAITING_CALL.match(name)]
+            loads.append(Load(start, time.time(), len(waits)))
             return data
 
-        result = answer(load)
-        return calls, isinstance(result, str) and result == data
+        with trace_dist_calls(dist_calls.append):
+            result = answer(load)
+        return loads, isinstance(result, str) and result == data
 
-    calls_by_rank, returned_data = zip(*on_ranks(run))
-    for rank, calls in enumerate(calls_by_rank):
-        require(calls, f"Rank {rank} never called load(). Each rank must read the cache itself.")
-        require(len(calls) == 1, f"Rank {rank} called load() {len(calls)} times. Call it once.")
-    _, rank_0_end = calls_by_rank[0][0]
-    for rank, calls in enumerate(calls_by_rank[1:], start=1):
-        start, _ = calls[0]
-        require(start >= rank_0_end, f"Rank {rank} started to load before rank 0 had finished.")
-    require(
-        all(returned_data), "The order is right. Now return what load() returned, on every rank."
-    )
+    for world_size in (RANKS, 2):
+        loads_by_rank, returned_data = zip(*on_ranks(run, ranks=world_size))
+        for rank, loads in enumerate(loads_by_rank):
+            require(
+                loads, f"Rank {rank} never called load(). Each rank must read the cache itself."
+            )
+        download, *reads = [loads[0] for loads in loads_by_rank]
+        for rank, read in enumerate(reads, start=1):
+            # Times alone would pass a long enough sleep. A rank has waited for the download only
+            # if it was in a call that rank 0 had not yet made when the download began.
+            require(
+                read.waits_before > download.waits_before and read.start >= download.end,
+                f"Nothing stops rank {rank} of {world_size} from loading before rank 0 has "
+                "finished. It must wait in a call such as dist.barrier(), which rank 0 makes only "
+                "after its load(). A sleep is not enough, because a download can take any time.",
+            )
+        require(
+            all(returned_data),
+            "The order is right. Now return what load() returned, on every rank.",
+        )
     return "Rank 0 fills the cache, and the other ranks only have to read it."
 
 
@@ -63,7 +90,7 @@ def one_goes_first(answer: Callable) -> str:
 def confusion_matrix(answer: Callable) -> str:
     def run(world: World, pairs_by_rank: list[torch.Tensor], classes: int) -> torch.Tensor:
         labels, predictions = pairs_by_rank[world.rank].clone().unbind(dim=1)
-        return tensor_from(answer(predictions, labels, classes), "the matrix, as one tensor")
+        return array_from(answer(predictions, labels, classes), "the matrix, as one tensor")
 
     def count_pairs(pairs: torch.Tensor, classes: int) -> torch.Tensor:
         matrix = torch.zeros(classes, classes)
@@ -153,11 +180,18 @@ def perplexity(answer: Callable) -> str:
         losses = [random_batch(rank, count).abs().sum(dim=1) for rank, count in enumerate(counts)]
         local_means = torch.stack([local.mean() for local in losses])
         mean = torch.cat(losses).mean()
+        results = on_ranks(run, losses, ranks=world_size)
+        require(
+            all(counts) or not any(map(math.isnan, results)),
+            f"With {counts} tokens on the ranks, you returned NaN, which is the mean of an empty "
+            "tensor. Use the sum of the losses, which is 0 on a rank with no tokens.",
+        )
         compare(
-            on_ranks(run, losses, ranks=world_size),
+            results,
             [mean.exp()] * world_size,
             (local_means.exp().tolist(), "Each rank returned the perplexity of its own tokens."),
             ([mean] * world_size, "That is the mean loss. The perplexity is its exponential."),
+            ([2**mean] * world_size, "The losses are natural logarithms, so the base is e, not 2."),
             (
                 [local_means.mean().exp()] * world_size,
                 f"You used a mean of means, but the ranks have {counts} tokens. All-reduce the "

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from ddp_tutorial.course.exercises.grading import (
     RANKS,
+    Crashed,
     Wrong,
     compare,
     grader,
@@ -23,7 +24,6 @@ from ddp_tutorial.course.exercises.grading import (
     weights,
 )
 from ddp_tutorial.course.exercises.results import items_from, numbers_from, prediction_from
-from ddp_tutorial.launching.reports import RankError
 from ddp_tutorial.world import World
 
 Split = list[list[float]]  # One epoch's samples, as a list for each rank.
@@ -64,7 +64,7 @@ def average_gradients(answer: Callable) -> str:
     )
     try:
         with_frozen_layer = on_ranks(partial(run, hidden_layers=2, freeze=True), ranks=2)
-    except RankError as error:
+    except Crashed as error:
         raise Wrong(f"{frozen_feedback} Your code raised {error.summary}") from None
     require_averaged(with_frozen_layer, otherwise=frozen_feedback)
     return "Every rank holds the mean of all the ranks' gradients."

@@ -62,6 +62,20 @@ def tensor_from(result: Any, wanted: str) -> torch.Tensor:
     return result.detach().clone()
 
 
+def array_from(result: Any, wanted: str) -> torch.Tensor:
+    """The numbers of a tensor, a NumPy array or nested lists, as a tensor of the same shape."""
+
+    def to_lists(part: Any) -> Any:
+        if isinstance(part, list | tuple):
+            return [to_lists(item) for item in part]
+        return part.tolist() if isinstance(part, torch.Tensor | np.ndarray | np.generic) else part
+
+    try:
+        return torch.tensor(to_lists(result))
+    except (TypeError, ValueError, RuntimeError):
+        raise wrong_type(result, wanted) from None
+
+
 def items_from(result: Any, wanted: str) -> list[Any]:
     """The items of a list, tensor, generator or any other iterable."""
     is_scalar = getattr(result, "ndim", None) == 0

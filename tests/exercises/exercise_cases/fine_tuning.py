@@ -35,6 +35,7 @@ MISTAKES = {
         ("token == assistant_id", "token == 2", "assistant_id=5"),
         ("tensor(labels)", "tensor(labels[1:] + [-100])", "shifted"),
         ("tensor(labels)", "tensor(labels[1:])", "you returned 6 labels"),
+        ("torch.tensor(labels)", "input_ids.copy_(torch.tensor(labels))", "overwrote `input_ids`"),
     ],
     "loss_weights": [
         ("dist.all_reduce(total)", "", "only its own labels"),

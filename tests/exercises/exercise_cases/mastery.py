@@ -55,6 +55,10 @@ def whole_from_slices(my_slice):
 
 
 SIZE = "dist.get_world_size()"
+ALSO_RIGHT = {
+    "my_slice_of_the_mean": [(f"my_slice / {SIZE}", f"(my_slice / {SIZE}).tolist()")],
+    "whole_from_slices": [("torch.cat(slices)", "torch.cat(slices).numpy()")],
+}
 MISTAKES = {
     "throughput": [
         ("MAX", "SUM", "run in parallel"),
@@ -66,6 +70,7 @@ MISTAKES = {
         ("with model.no_sync():", "if True:", "4 all-reduces"),
         (" / len(micro_batches)", "", "4 times too large"),
         ("len(micro_batches)", "4", "You divide by 4"),
+        ("len(micro_batches)", "model.process_group.size()", "You divide by the world size"),
         (
             "len(micro_batches)",
             "len(micro_batches) / model.process_group.size()",
@@ -98,7 +103,8 @@ MISTAKES = {
     "loss_for_backward": [
         (f" * {SIZE}", "", "too small"),
         (f".sum() * {SIZE} / total_tokens", ".mean()", "mean of means"),
-        (f"{SIZE} / total_tokens", "3 / total_tokens", "On 2 ranks"),
+        (f"{SIZE} / total_tokens", "3 / total_tokens", "multiply by 3, but this check ran on 2"),
+        (f"{SIZE} / total_tokens", "5 / total_tokens", "On 3 ranks"),
         (f" * {SIZE} / total_tokens", "", "a sum over tokens"),
         (".sum()", "", "Return one number"),
         (".sum()", ".sum().item()", "without item()"),
@@ -107,12 +113,13 @@ MISTAKES = {
         (f"my_slice / {SIZE}", "my_slice", "slices of the sum"),
         (f"my_slice / {SIZE}", "chunks[dist.get_rank()]", "never communicated"),
         (f"my_slice / {SIZE}", "my_slice / 3", "Cut into 2 equal slices"),
-        (f"my_slice / {SIZE}", "chunks", "as one tensor"),
+        (f"my_slice / {SIZE}", "chunks", "slice r belongs to rank r"),
     ],
     "whole_from_slices": [
-        ("torch.cat", "torch.stack", "in rows"),
+        ("torch.cat", "torch.stack", "in separate rows"),
         (f" for _ in range({SIZE})]", f"] * {SIZE}", "the same buffer"),
-        ("torch.cat(slices)", "slices", "concatenated into one tensor"),
+        (f"range({SIZE})", "range(3)", "Your code failed on 2 ranks"),
+        ("torch.cat(slices)", "slices", "Join them with torch.cat"),
         ("torch.cat(slices)", "torch.cat(slices).sort().values", "The slices are"),
         ("torch.cat(slices)", "torch.arange(6.0)", "returned [0.0, 1.0,"),
     ],

@@ -12,7 +12,7 @@ class MyDDP(torch.nn.Module):
 
     def __init__(self, module, bucket_size):
         super().__init__()
-        self.inner = module
+        self.module = module
         self.skip_sync = False
         state = [module.state_dict()]
         dist.broadcast_object_list(state)
@@ -28,7 +28,7 @@ class MyDDP(torch.nn.Module):
     def forward(self, inputs):
         self.missing = None if self.skip_sync else [len(bucket) for bucket in self.buckets]
         self.futures = []
-        return self.inner(inputs)
+        return self.module(inputs)
 
     def on_gradient_ready(self, bucket):
         if self.missing is None:
@@ -61,6 +61,11 @@ IN_ARRIVAL_ORDER = """
         params = iter(self.order + rest)
         self.buckets = [[next(params) for _ in bucket] for bucket in self.buckets]
         self.ready.add(param)"""
+# The buckets are fixed, but each is sent as soon as it is full, even if an earlier one is not.
+SENT_WHEN_FULL = """
+        self.ready.add(param)
+        sent = len(self.started)
+        self.buckets[sent:] = sorted(self.buckets[sent:], key=lambda b: not self.ready >= set(b))"""
 MISTAKES = {
     "MyDDP": [
         (", *module.buffers()]", "]", "Not every rank has rank 0's `statistics`"),
@@ -71,6 +76,11 @@ MISTAKES = {
         ("self.started.clear()", "self.sync_gradients = False", "pass 2"),
         ("len(params), bucket_size", "len(params) - bucket_size + 1, bucket_size", "made 3"),
         ("\n        self.ready.add(param)", IN_ARRIVAL_ORDER, "different order on rank 1"),
+        ("\n        self.ready.add(param)", SENT_WHEN_FULL, "hold a full bucket back"),
+        ("dist.get_world_size()", "3", "by 3, but this check ran on 2 ranks"),
+        ("self.module", "self.net", "as `self.module`"),
+        ("work.wait()", "work.await_()", "Stage 2, gradient hooks: Your code failed on 3 ranks"),
+        ("    @contextmanager\n", "", "Stage 4, no_sync: no_sync() must return"),
         ("params.reverse()", "", "No all-reduce had started"),
         ("async_op=True)", "async_op=True); work.wait()", "backward() blocked"),
         (

@@ -43,11 +43,35 @@ def bare_weights(checkpoint):
     }
 
 
+WAIT_UNLESS_FIRST = "    if dist.get_rank() > 0:\n        dist.barrier()\n"
+BODY = (
+    WAIT_UNLESS_FIRST + "    data = load()\n    if dist.get_rank() == 0:\n        dist.barrier()\n"
+)
+LOAD_TWICE = """
+    if dist.get_rank() == 0:
+        load()
+    dist.barrier()
+    data = load()
+"""
+SLEEP = """
+    import time
+    time.sleep(0.6 if dist.get_rank() > 0 else 0)
+    data = load()
+"""
+ALSO_RIGHT = {
+    "one_goes_first": [(BODY, LOAD_TWICE)],
+    "confusion_matrix": [
+        ("view(classes, classes)", "view(classes, classes).tolist()"),
+        ("view(classes, classes)", "view(classes, classes).numpy()"),
+    ],
+}
 MISTAKES = {
     "one_goes_first": [
-        ("dist.barrier()", "pass", "before rank 0 had finished"),
+        (BODY, SLEEP, "A sleep is not enough"),
+        (BODY, "    dist.barrier()" + SLEEP, "A sleep is not enough"),
+        ("dist.barrier()", "pass", "before rank 0 has finished"),
         ("= load()", "= load() if dist.get_rank() == 0 else None", "Rank 1 never called"),
-        ("return data", "return load()", "2 times"),
+        ("dist.get_rank() == 0", "False", "waiting for a rank that had already stopped"),
         ("return data", "", "return what load() returned"),
     ],
     "confusion_matrix": [
@@ -67,6 +91,8 @@ MISTAKES = {
         ("dist.all_reduce(totals)", "", "its own tokens"),
         ("math.exp(loss_sum / tokens)", "loss_sum / tokens", "mean loss"),
         ("sum().item(), len(token_losses)", "mean().item(), 1", "mean of means"),
+        ("sum().item()", "mean().item() * len(token_losses)", "mean of an empty tensor"),
+        ("math.exp(", "2 ** (", "the base is e"),
     ],
     "steps_until_decayed": [
         ("1200 // (2 * 4)", "1200", "plain PyTorch"),
