@@ -1,6 +1,7 @@
 """The command line of `ddp-tutorial job`."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -58,15 +59,21 @@ def parse_with_script_args(parser: argparse.ArgumentParser, words: list[str]) ->
         # Older versions of argparse do not match an optional positional that follows a flag.
         args.script = Path(unknown.pop(0))
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}. Put script arguments after --.")
+        # Name only the flags, because any value could be a secret.
+        names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        names += [word[:2] for word in unknown if re.match(r"-[A-Za-z]", word)]
+        which = " ".join(names) or f"{len(unknown)} more than expected"
+        parser.error(f"unrecognized arguments: {which}. Put script arguments after --.")
     return args
 
 
 def job_file(args: argparse.Namespace) -> str:
     """Return the text of the job file that the parsed command line asks for."""
     flags = {key: getattr(args, key) for key in SETTINGS if getattr(args, key) is not None}
+    if args.script and re.match(r"\w+=", str(args.script)) and not args.script.exists():
+        raise UsageError("SCRIPT has the form NAME=VALUE. Give each variable its own --env.")
     if args.script and args.module:
-        raise UsageError(f"Both {args.script} and -m were given. Put arguments after --.")
+        raise UsageError("Both a SCRIPT and -m were given. Put arguments after --.")
     if args.volume and args.no_volume:
         raise UsageError("Both --volume and --no-volume were given. Remove one.")
     settings = read_settings(flags, args.config)

@@ -81,9 +81,10 @@ class Description:
 
 def describe(script: str | None, args: list[str], settings: dict[str, Any]) -> Description:
     """Check the settings against each other, and fill in the defaults that depend on others."""
-    for text in (script or "", *args):
+    for number, text in enumerate([script or "", *args]):
         if INVALID_CHARACTER.search(text):
-            raise UsageError(f"{text!a} cannot be written to a job file. Use valid UTF-8.")
+            which = f"The script's argument {number}" if number else "The script's path"
+            raise UsageError(f"{which} cannot be written to a job file. Use valid UTF-8.")
     program = find_program(script, settings)
     settings = {key: value for key, value in settings.items() if key not in ("module", "in_image")}
     gpus = settings.get("gpus_per_node", 0)

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import reprlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ddp_tutorial.cluster import values
+from ddp_tutorial.cluster.messages import shown
 from ddp_tutorial.cluster.options import read_options
 from ddp_tutorial.errors import UsageError
 
@@ -56,7 +56,7 @@ SETTINGS = {
     "nodes": Setting(values.count, "number of nodes, or pods"),
     "procs_per_node": Setting(values.count, "ranks per node; by default one per GPU"),
     "gpus_per_node": Setting(partial(values.count, minimum=0), "GPUs per node"),
-    "cpu": Setting(values.cores, "CPU cores per node"),
+    "cpu": Setting(values.cores, "CPU cores per node; by default 4 per GPU"),
     "memory": Setting(values.mebibytes, "memory per node, such as 16G"),
     "port": Setting(
         partial(values.count, minimum=1024),
@@ -167,8 +167,8 @@ def parse_setting(key: str, value: Any) -> Any:
             raise ValueError("text in UTF-8, with no zero byte")
         return setting.parse(value.strip() if isinstance(value, str) else value)
     except ValueError as expected:
-        shown = "not valid" if key in SENSITIVE else reprlib.repr(value)
-        raise UsageError(f"{key} is {shown}. Give {expected}.") from None
+        given = "not valid" if key in SENSITIVE else shown(value, "not valid")
+        raise UsageError(f"{key} is {given}. Give {expected}.") from None
 
 
 class TextLoader(yaml.BaseLoader):
@@ -176,9 +176,25 @@ class TextLoader(yaml.BaseLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict:
         keys = [key.value for key, _ in node.value]
-        if duplicates := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.MarkedYAMLError(problem=f"{duplicates[0]} is set twice")
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(
+                    problem="a key is set twice", problem_mark=key.start_mark
+                )
         return super().construct_mapping(node, deep)
+
+
+def syntax_problem(error: yaml.MarkedYAMLError) -> str:
+    """Say what is wrong and where. PyYAML's own message quotes the file, which may hold secrets."""
+    marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+    lines = " to ".join(dict.fromkeys(str(mark.line + 1) for mark in marks))
+    # Keep quoted punctuation and token names such as '<block end>', but no alias, tag or letter.
+    problem = re.sub(
+        r" ('[^']*'|\"[^\"]*\")",
+        lambda quoted: quoted[0] if re.fullmatch(r".(\W|\\t|<[a-z ]+>).", quoted[1]) else " ...",
+        error.problem or "",
+    )
+    return f"line {lines}: {problem}"
 
 
 def read_description(path: Path) -> dict[str, Any]:
@@ -190,6 +206,8 @@ def read_description(path: Path) -> dict[str, Any]:
                 f"{path} is over {MAX_CONFIG_BYTES // 1024} KiB. Is it the right file?"
             )
         contents = yaml.load(data, TextLoader)
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(f"Cannot read {path} ({syntax_problem(error)}). Correct it.") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise UsageError(
@@ -197,14 +215,17 @@ def read_description(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(contents, dict):
         raise UsageError(f"{path} is not a job description. Write lines such as `nodes: 2`.")
-    if contents.pop("format", "1") != str(JOB_FORMAT):
+    if contents.get("format", "1") != str(JOB_FORMAT):
         raise UsageError(f"{path} is not in format {JOB_FORMAT}. Upgrade ddp-tutorial.")
     raw = {}
     for name, value in contents.items():
         key = name.replace("-", "_")
+        if key == "format":
+            continue
         if key not in SETTINGS:
             nearest = difflib.get_close_matches(key.lower(), SETTINGS, n=1, cutoff=0)[0]
-            raise UsageError(f"{path} has the unknown key {name!r}. Did you mean {nearest}?")
+            which = shown(name, f"number {list(contents).index(name) + 1}")
+            raise UsageError(f"{path} has the unknown key {which}. Did you mean {nearest}?")
         if key in raw:
             raise UsageError(f"{path} sets {key} twice. Remove one.")
         if value not in ("", "~", "null"):

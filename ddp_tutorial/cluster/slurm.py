@@ -5,9 +5,10 @@ import shlex
 
 from ddp_tutorial.cluster import sbatch
 from ddp_tutorial.cluster.description import Description
+from ddp_tutorial.cluster.gpus import GPU_CHECK, flight_recorder
 from ddp_tutorial.cluster.helper_zip import PACKAGE_FOLDER
 from ddp_tutorial.cluster.messages import note
-from ddp_tutorial.cluster.options import option_words
+from ddp_tutorial.cluster.options import Option, option_words
 from ddp_tutorial.cluster.settings import JOB_FORMAT
 
 FIND_ROUTE = r"""# A node's own host name may resolve to 127.0.1.1, which its peers cannot reach.
@@ -24,6 +25,12 @@ if ! getent ahosts "$(hostname)" | head -n 1 | grep -qvE '^(127\.|::1)'; then
 fi
 exec "$@"
 END
+)
+"""
+CHECK_GPUS = f"""\
+# Each node runs this before torchrun, so that the job stops at once if a GPU is missing.
+check_gpus=$(cat <<'END'
+{GPU_CHECK}END
 )
 """
 FORWARD_SIGNAL = """\
@@ -70,9 +77,20 @@ def variables(job: Description, shutdown_seconds: int) -> dict[str, str]:
     return defaults | job.variables
 
 
-def launch_lines(job: Description) -> list[str]:
+def flight_recorder_lines(job: Description) -> list[str]:
+    """Export the defaults, but keep any value that `setup` or the submitting shell has set."""
+    lines = ["# If an NCCL collective times out, each rank dumps its flight recorder here."]
+    for name, value, older_name in flight_recorder(job, "$PWD/nccl_trace_${SLURM_JOB_ID}_rank_"):
+        default = f"${{{older_name}:-{value}}}" if older_name else value
+        lines.append(f'export {name}="${{{name}:-{default}}}"')
+    return lines
+
+
+def launch_lines(job: Description, options: dict[str, Option], gpus: int) -> list[str]:
     sbatch.check_task_layout(job, "srun", job.srun)
-    srun = 'srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK"'
+    srun = "srun --kill-on-bad-exit=1"
+    if "--cpus-per-task" in options and not sbatch.replacement("--cpus-per-task", job.srun):
+        srun += ' --cpus-per-task="$SLURM_CPUS_PER_TASK"'
     lines = [" ".join([srun, *map(quote, option_words(job.srun))])]
     if job.nodes > 1:
         lines.append('bash -c "$find_route" bash')
@@ -80,6 +98,8 @@ def launch_lines(job: Description) -> list[str]:
         lines.append(f"apptainer exec --nv {quote_path(job.container)}")
         if job.env:  # Set them again inside: Apptainer drops some, and expands ~ in others.
             lines.append(" ".join(["env", *(f'{name}="${name}"' for name in job.env)]))
+    if gpus:
+        lines.append(f'python3 -c "$check_gpus" {gpus}')
     lines += [
         f"torchrun --nnodes={job.nodes} --nproc-per-node={job.procs_per_node}",
         '--rdzv-backend=c10d --rdzv-endpoint="$head_node:$rendezvous_port"',
@@ -134,8 +154,10 @@ def slurm(job: Description) -> str:
     ]
     if job.nodes > 1:
         lines.append(FIND_ROUTE)
+    if gpus := sbatch.gpus_on_each_node(job):
+        lines += [*flight_recorder_lines(job), "", CHECK_GPUS]
     launch = "# Start one torchrun per node. If one fails, srun stops the others at once.\n"
-    launch += " \\\n    ".join(launch_lines(job))
+    launch += " \\\n    ".join(launch_lines(job, options, gpus))
     if job.is_requeued:
         lines += [FORWARD_SIGNAL, f"{launch} &", WAIT_AND_REQUEUE.format(restarts=job.restarts)]
     else:

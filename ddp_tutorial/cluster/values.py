@@ -9,7 +9,7 @@ SECONDS = {"": 60, "m": 60, "min": 60, "h": 3600, "d": 86400}  # A bare number i
 # Variables that the launchers or the generated batch script set.
 RESERVED = re.compile(
     r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PET_\w+|JOB_COMPLETION_INDEX"
-    r"|head_node|rendezvous_port|warned|job_step|exit_code|first_nodes|find_route"
+    r"|head_node|rendezvous_port|warned|job_step|exit_code|first_nodes|find_route|check_gpus"
 )
 DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 LABEL_PART = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
@@ -79,8 +79,9 @@ def volume(text: str) -> Volume:
 
 
 def variables(pairs: dict[str, str]) -> dict[str, str]:
-    for name in pairs:
-        matching(r"[A-Za-z_]\w*", f"names of letters, digits and _, not {name!r}", name)
+    for number, name in enumerate(pairs, start=1):
+        # A name that is not valid may hold the value, as in {TOKEN=abc}, so it is not shown.
+        matching(r"[A-Za-z_]\w*", f"names of letters, digits and _, unlike entry {number}", name)
         if RESERVED.fullmatch(name):
             raise ValueError(f"a name other than {name}, because the job sets that itself")
     return pairs

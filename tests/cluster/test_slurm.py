@@ -12,7 +12,7 @@ import torch
 
 from ddp_tutorial import launch
 from ddp_tutorial.course.exercises import mock_slurm
-from support import SCRIPTS, accuracy, eventually, load, script_main
+from support import ROOT, SCRIPTS, accuracy, eventually, load, script_main
 from support.jobs import (
     STATIC_JOB_FILE,
     TASK_JOB_FILE,
@@ -31,6 +31,13 @@ from support.training import without_timings
 TWO_BY_TWO = ("--nodes", 2, "--procs-per-node", 2)
 RESUMABLE = ("--epochs", 3, "--batch-size", 4, "--lr", 0.003, "--workers", 1, "--save-every", 25)
 STEPS = 128  # In an epoch of AWKWARD_DATA on two ranks.
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Slurm's GPUs here are only names, so let torch on the nodes see the CUDA stand-in's."""
+    monkeypatch.setenv("STAND_IN_GPUS", "2")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/stand_in"), prepend=os.pathsep)
 
 
 def submit(text):
@@ -70,7 +77,7 @@ def test_a_failing_rank_fails_the_job():
         assert "ZeroDivisionError" in log(job) and field(job, "Restarts") == "0"
 
 
-def test_tricky_arguments_and_resources_arrive_unchanged():
+def test_tricky_arguments_and_resources_arrive_unchanged(two_gpus):
     resources = ("--gpus-per-node", 2, "--memory", "16Gi", "--time", "1:30:00", "--cpu", 3)
     job = submit(echo_job("slurm", "--nodes", 2, "--partition", "debug", *resources))
     wait_for_state("COMPLETED", job)
@@ -79,6 +86,25 @@ def test_tricky_arguments_and_resources_arrive_unchanged():
         field(job, name) for name in ("MinMemoryNode", "TimeLimit", "CPUs/Task", "TresPerNode")
     ]
     assert requested == ["16G", "01:30:00", "3", "gres:gpu:2"]
+
+
+def test_a_job_whose_gpus_are_missing_fails_before_its_script_starts(two_gpus):
+    Path("touch.py").write_text("open('started', 'w')")
+    flags = ("--nodes", 2, "--gpus-per-node", 2, "--requeue", "yes", "--env", "STAND_IN_GPUS=1")
+    wait_for_state("FAILED", job := submit(render("slurm", *flags, "touch.py")))
+    assert re.search(r"node[12]: torch \S+ sees 1 of 2 GPUs", log(job)), log(job)
+    assert not Path("started").exists() and field(job, "Restarts") == "0"
+
+
+def test_sbatch_accepts_other_ways_to_ask_for_cores_memory_and_gpus(two_gpus):
+    Path("cores.py").write_text("import os\nprint('cores', os.environ['SLURM_CPUS_ON_NODE'])")
+    ours = ("--nodes", 2, "--gpus-per-node", 1, "--cpu", 2, "--memory", "1G", "cores.py")
+    alternatives = "--mem-per-cpu=1G --mem-per-gpu=1G --gpus=2 --gpus=4 --gpus-per-task=2"
+    for option in [*alternatives.split(), "--gres=gpu:a100:2"]:
+        shell("sbatch", "--test-only", input=render("slurm", f"--sbatch={option}", *ours))
+    theirs = ("--sbatch=--cpus-per-gpu=3", "--sbatch=--mem-per-cpu=1G", "--sbatch=--gres=gpu:2")
+    wait_for_state("COMPLETED", job := submit(render("slurm", *theirs, *ours)))
+    assert re.findall(r"cores (\d+)", log(job)) == ["6", "6"]
 
 
 def test_the_time_limit_saves_requeues_and_resumes():
@@ -148,7 +174,7 @@ def test_the_template_is_resubmitted_after_a_crash_and_ends_with_the_same_weight
     assert_matches_an_uninterrupted_run(second, 1, 25)
 
 
-def test_site_options_take_effect():
+def test_site_options_take_effect(two_gpus):
     reservation = "ReservationName=class Users=root Nodes=ALL StartTime=now Duration=10"
     shell("scontrol", "create", "reservation", *reservation.split(), "Flags=IGNORE_JOBS")
     write_files(".", {"project/train.py": "import os\nprint(os.environ['FROM_SETUP'])"})
@@ -156,6 +182,7 @@ def test_site_options_take_effect():
     flags = ["--sbatch=--reservation=class", f"--sbatch=--comment={comment}", "--srun=--label"]
     flags += ["--sbatch=--export=NONE", "--gpus-per-node=1", "--nodes=2", "-m", "project.train"]
     flags += ["--setup", f"export FROM_SETUP=arrived PATH={os.environ['PATH']}"]
+    flags += [f"--env={name}={os.environ[name]}" for name in ("STAND_IN_GPUS", "PYTHONPATH")]
     flags += ["--setup", "#SBATCH --time=7"]
     try:
         wait_for_state("COMPLETED", job := submit(render("slurm", "--gpu-type=a100", *flags)))
@@ -237,6 +264,10 @@ def test_arguments_signals_and_the_helper_reach_an_apptainer_container(monkeypat
     wait_for_state("COMPLETED", job)
     assert [Path(f"saved{rank}").read_text() for rank in (0, 1)] == ["SIGUSR1"] * 2
     assert field(job, "Restarts") == "1"
+
+    job = submit(render("slurm", "--container", "an image", "--gpus-per-node", 2, "/opt/saves.py"))
+    wait_for_state("FAILED", job)
+    assert re.search(r"node[12]: torch \S+ sees 0 of 2 GPUs", log(job)), log(job)
 
     # The image lacks ddp_tutorial. Follow the advice that `job` prints for a numbered script.
     script = shutil.copy(SCRIPTS / "05_multi_node.py", ".")

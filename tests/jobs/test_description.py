@@ -98,6 +98,48 @@ def test_an_invalid_description_gives_a_one_line_error_and_no_output(cli, conten
     assert not Path("pwned").exists()
 
 
+@pytest.mark.parametrize(
+    "contents, message",
+    [
+        ('env:\n  T: "hunter2\n', "line 2 to 3: found unexpected end of stream"),
+        ("env:\n  T: hunter2: x", "line 2: mapping values are not allowed"),
+        ("env: {T: hunter2", "expected ',' or '}'"),
+        ("env:\n  T: *hunter2", "line 2: found undefined alias"),
+        ("env:\n  T: !hunter2!x y", "line 2: found undefined tag handle"),
+        ("env:\n  T: hunter2\0", "special characters"),
+        ("env: {T=hunter2, T=hunter2}", "line 1: a key is set twice"),
+        ("env: {A: a, T=hunter2}", "unlike entry 2"),
+        ("env: hunter2", "NAME: value lines"),
+        ("env: {T: [hunter2]}", "NAME: value lines"),
+        ("secret_env: {T:hunter2}", "unlike entry 1"),
+        ("nodes: 2\nT=hunter2:", "unknown key number 2"),
+        ("name: a\n  T=hunter2", "name is not valid"),
+        ("setup:\n- export T: hunter2", "Give a list"),
+        ("image: https://me:hunter2@host/a b", "image is not valid"),
+    ],
+)
+def test_an_error_in_a_description_says_where_but_shows_no_secret(cli, contents, message):
+    Path("job.yaml").write_text(contents)
+    code, _, errors = cli("job", "k8s-job", "--config", "job.yaml", SCRIPT)
+    assert code == 2 and message in errors and "hunter2" not in errors
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("a.py --env A=1 T=hunter2", "1 more than expected"),
+        ("a.py --env T hunter2", "1 more than expected"),
+        ("--env A=1 T=hunter2", "its own --env"),
+        ("--env T= hunter2 -m a", "Both"),
+        ("a.py --token=hunter2 --key hunter2 -phunter2", "arguments: --token --key -p."),
+        ("a.py -- --token hunter2\udcff", "argument 2"),
+    ],
+)
+def test_an_error_in_the_command_line_shows_no_secret(cli, words, message):
+    code, _, errors = cli("job", "slurm", *words.split())
+    assert code == 2 and message in errors and "hunter2" not in errors
+
+
 def test_a_missing_or_oversized_script_is_rejected(cli):
     assert "Cannot read the script big.py" in cli("job", "slurm", "big.py")[2]
     Path("big.py").write_text("#\n" * 100_000)  # 195 KiB, but 293 as JSON.

@@ -11,35 +11,15 @@ from ddp_tutorial.cluster.command import FORMS
 from ddp_tutorial.cluster.rehearsal import containers_in, objects_in, parts_with
 from ddp_tutorial.cluster.settings import KUBERNETES, SETTINGS
 from support import ROOT
-from support.jobs import SITE_SETTINGS, render, shell
+from support.jobs import SITE_SETTINGS, directives, render, srun_arguments_and_env
 
 SCRIPT = "train_resumable.py"
-MOCK_SLURM = """
-scontrol() { echo head; }
-srun() { printf '%s\\0' "$@" >words; env -0 >variables; }
-SLURM_JOB_ID=1 SLURM_CPUS_PER_TASK=1
-"""
 
 
 @pytest.fixture(autouse=True)
 def script(own_folder):
     """A script that counts as resumable. A real one would take longer to parse than to test."""
     Path(SCRIPT).write_text("from signal import SIGUSR1\n")
-
-
-def directives(text):
-    """The directives that sbatch would read. It stops at the first command."""
-    head = re.match(r"(#.*\n)*", text)[0]
-    assert head.count("#SBATCH") == text.count("#SBATCH")
-    return re.findall(r"(?m)^#SBATCH (.*)", head)
-
-
-def srun_arguments_and_env(text):
-    shell("bash", input=MOCK_SLURM + text)
-    variables = dict(
-        entry.split("=", 1) for entry in Path("variables").read_text().split("\0")[:-1]
-    )
-    return Path("words").read_text().split("\0")[:-1], variables
 
 
 @pytest.mark.parametrize(
@@ -169,7 +149,7 @@ def test_each_key_is_a_flag_that_changes_the_file_or_gets_a_warning(form, cli):
 )
 def test_doubtful_flags_get_a_warning(cli, flags, message):
     code, _, errors = cli("job", *flags.split(), SCRIPT)
-    assert code == 0 and errors.startswith("warning: ") and message in errors
+    assert code == 0 and re.search(f"(?m)^warning: .*{message}", errors)
 
 
 def test_a_trainjob_can_save_to_its_volume_and_use_the_runtime_image(cli):
@@ -198,6 +178,11 @@ def test_a_pytorchjob_allows_its_restarts_and_then_frees_its_gpus(restarts):
         ("slurm", ["--sbatch=-N4"], "Use --nodes"),
         ("slurm", ["--setup=#SBATCH --ntasks-per-node 4"], "Use --nodes"),
         ("slurm", ["--setup=#SBATCH --comment='a"], "Cannot read"),
+        ("slurm", ["--sbatch=-m arbitrary"], "Use --nodes"),
+        ("slurm", ["--gpus-per-node=4", "--sbatch=--gres=gpu:2"], "ask for 2 GPU(s)"),
+        ("slurm", ["--sbatch=--export=T=hunter2 --exclusive"], "one option in each"),
+        ("slurm", ["--setup=#SBATCH --export='T=hunter2"], "Cannot read"),
+        ("slurm", ["--env=T: hunter2=="], "unlike entry 1"),
         ("slurm", ["--srun=-n 8"], "Use --nodes"),
         ("slurm", ["--torchrun=--nproc_per_node=8"], "--procs-per-node"),
         ("slurm", ["--gpu-type=a100"], "Add --gpus-per-node"),

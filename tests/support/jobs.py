@@ -47,10 +47,30 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 register_optimizer_step_post_hook(lambda *_: os.path.exists("hurry") or time.sleep(0.3))
 
 if __name__ == "__main__":"""
+MOCK_SLURM = """
+scontrol() { echo head; }
+srun() { printf '%s\\0' "$@" >words; env -0 >variables; }
+SLURM_JOB_ID=1 SLURM_CPUS_PER_TASK=1
+"""
 
 
 def render(*words):
     return job_file(parse_command(["job", *map(str, words)]))
+
+
+def directives(text):
+    """The directives that sbatch would read. It stops at the first command."""
+    head = re.match(r"(#.*\n)*", text)[0]
+    assert head.count("#SBATCH") == text.count("#SBATCH")
+    return re.findall(r"(?m)^#SBATCH (.*)", head)
+
+
+def srun_arguments_and_env(text):
+    shell("bash", input=MOCK_SLURM + text)
+    variables = dict(
+        entry.split("=", 1) for entry in Path("variables").read_text().split("\0")[:-1]
+    )
+    return Path("words").read_text().split("\0")[:-1], variables
 
 
 def write_files(folder, contents):
