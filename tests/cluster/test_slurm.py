@@ -13,6 +13,7 @@ import torch
 from ddp_tutorial import launch
 from ddp_tutorial.course.exercises import mock_slurm
 from support import ROOT, SCRIPTS, accuracy, eventually, load, script_main
+from support.book import download_train_ddp
 from support.jobs import (
     STATIC_JOB_FILE,
     TASK_JOB_FILE,
@@ -67,6 +68,18 @@ def test_two_jobs_at_once_match_a_local_run():
         assert sorted(re.findall(r"Host: (\w+)", log(job))) == ["node1"] * 2 + ["node2"] * 2
         cluster, local = load(f"{out}/checkpoint.pt"), load("local/checkpoint.pt")
         torch.testing.assert_close(cluster, local, atol=1e-4, rtol=0)
+
+
+def test_a_template_and_its_job_file_from_the_book_run_in_an_empty_folder(two_gpus, monkeypatch):
+    folder = Path("downloads").absolute()
+    folder.mkdir()
+    download_train_ddp(folder)
+    monkeypatch.chdir(folder)
+    wait_for_state("COMPLETED", job := shell("sbatch", "--parsable", "train_ddp.sbatch").strip())
+    locations = re.findall(r"Rank \d of 4 on (\w+)\W+cuda:(\d)", log(job))
+    assert sorted(locations) == [(node, gpu) for node in ("node1", "node2") for gpu in "01"]
+    assert accuracy(log(job)) > 0.5 and Path("runs/train_ddp/model.pt").exists()
+    assert field(job, "CPUs/Task") == "8"
 
 
 def test_a_failing_rank_fails_the_job():
