@@ -51,7 +51,7 @@ class Program:
                         queue += imported_files(parts, start)
         return code
 
-    @property
+    @cached_property
     def imports(self) -> set[str]:
         """The dotted names that running the program imports, apart from relative imports."""
         names = {f"{self.target}.__main__"} if self.is_module else set()
@@ -59,7 +59,7 @@ class Program:
             names |= absolute_imports(tree)
         return names
 
-    @property
+    @cached_property
     def saves_on_signal(self) -> bool:
         """Guess from whether the code, ignoring comments, uses SIGUSR1 or this package's `fit`."""
         return any(map(uses_sigusr1_or_fit, self.local_code.values()))
