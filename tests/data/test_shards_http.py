@@ -193,9 +193,36 @@ def test_retry_after_is_obeyed_for_index_and_shard(sleeps, monkeypatch, retry_af
     assert sleeps == [seconds, seconds]
 
 
+@pytest.mark.parametrize(
+    "headers, seconds",
+    [
+        ({"RateLimit": '"resolvers";r=0;t=300'}, 301),
+        ({"RateLimit": '"day";r=9;t=5000, "minute"; t=20; r=0, "second";r=0;t=1'}, 21),
+        ({"RateLimit": '"resolvers";r=0;t=55', "Retry_After": "7"}, 7),
+        ({"RateLimit": '"resolvers";r=0;t=soon'}, 0),
+    ],
+)
+def test_a_used_up_rate_limit_is_waited_for(sleeps, headers, seconds):
+    def respond(request):
+        if request.attempt == 1:
+            request.reply(429, **headers)
+        else:
+            request.send_file()
+
+    with serving(respond) as server:
+        assert streamed_labels(f"{server.url}/s/") == LABELS
+    assert sleeps == [seconds, seconds]
+
+
+def test_repeated_waits_end_before_the_other_ranks_time_out(sleeps):
+    with serving(lambda request: request.reply(429, RateLimit='"api";r=0;t=200')) as server:
+        assert "longer than the limit of 480 s" in error_message(f"{server.url}/s/")
+    assert sleeps == [201, 201]
+
+
 def test_a_retry_after_over_the_limit_is_an_immediate_error(sleeps):
     with serving(lambda request: request.reply(503, Retry_After="86400")) as server:
-        assert "longer than the limit of 120 s" in error_message(f"{server.url}/s/")
+        assert "longer than the limit of 480 s" in error_message(f"{server.url}/s/")
     assert not sleeps
 
 

@@ -24,7 +24,9 @@ MAX_ATTEMPTS = 5
 RETRY_POLICY = Retry(
     total=MAX_ATTEMPTS - 1, backoff_factor=0.5, status_forcelist={408, 429, *range(500, 600)}
 )
-MAX_RETRY_AFTER_SECONDS = 120  # Four such waits still end before the process group's timeout.
+# The total wait that a server may ask for in one read. It is longer than Hugging Face's rate-limit
+# window of 300 s, and shorter than the process group's timeout of 600 s.
+MAX_WAIT_SECONDS = 480
 TOKEN_ADVICE = (
     f"Pass a valid token in headers=, or set {HEADERS_VARIABLE}='Authorization: Bearer TOKEN'. "
     "If the URL is signed, the signature may have expired."
@@ -59,13 +61,15 @@ class HttpFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         retry = RETRY_POLICY  # Every read has the full budget, so progress resets the count.
+        total_wait = 0.0
         while True:
             try:
                 with translate_errors(self.location):
                     data = self.read_chunk(len(buffer))
             except RetryableError as error:
                 self.disconnect()
-                retry = self.wait_before_retry(retry, error)
+                total_wait += error.retry_after
+                retry = self.wait_before_retry(retry, error, total_wait)
             else:
                 buffer[: len(data)] = data
                 return len(data)
@@ -141,12 +145,12 @@ class HttpFile(io.RawIOBase):
             "Start again when nothing is writing to it."
         )
 
-    def wait_before_retry(self, retry: Retry, error: RetryableError) -> Retry:
+    def wait_before_retry(self, retry: Retry, error: RetryableError, total_wait: float) -> Retry:
         """Sleep and return the remaining retry budget, or raise a UsageError to give up."""
-        if error.retry_after > MAX_RETRY_AFTER_SECONDS:
+        if total_wait > MAX_WAIT_SECONDS:
             raise UsageError(
                 f"Cannot read {self.location} ({error}). The server asks for a wait longer than "
-                f"the limit of {MAX_RETRY_AFTER_SECONDS} s. Start again later."
+                f"the limit of {MAX_WAIT_SECONDS} s in all. Start again later."
             ) from None
         try:
             retry = retry.increment("GET")
@@ -183,10 +187,27 @@ def start_and_file_size(response: requests.Response) -> tuple[int, int | None]:
 
 
 def retry_after_seconds(response: requests.Response) -> float:
+    """Return the wait that the server asks for. Retry-After takes precedence over RateLimit."""
     try:
-        return RETRY_POLICY.get_retry_after(response.raw) or 0
+        seconds = RETRY_POLICY.get_retry_after(response.raw)
     except urllib3_errors.InvalidHeader:
-        return 0
+        seconds = None
+    if seconds is not None:
+        return seconds
+    return rate_limit_seconds(response.headers.get("RateLimit", ""))
+
+
+def rate_limit_seconds(header: str) -> float:
+    """Return the time until every used-up quota in a RateLimit header is reset.
+
+    Hugging Face sends `"resolvers";r=0;t=55`: no request remains for the next 55 seconds.
+    """
+    seconds = 0.0
+    for quota in header.split(","):
+        parameters = dict(re.findall(r";\s*(\w+)=(\d+)", quota))
+        if parameters.get("r") == "0" and "t" in parameters:
+            seconds = max(seconds, float(parameters["t"]) + 1)  # The server may round down.
+    return seconds
 
 
 def both_known_and_differ(first: object, second: object) -> bool:
