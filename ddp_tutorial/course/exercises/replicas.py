@@ -207,12 +207,19 @@ def batches_for(answer: Callable) -> str:
         require_reshuffled(splits, "The sampler needs set_epoch(epoch) before each epoch.")
 
     # Padding the one extra sample is right, and so is dropping it.
-    by_rank = on_ranks(run, range(100, 141), 10, 1, ranks=2)
+    advice = "Pad the samples as DistributedSampler does, or drop the remainder."
+    try:
+        by_rank = on_ranks(run, range(100, 141), 10, 1, ranks=2)
+    except Crashed as error:
+        raise Wrong(
+            f"That works until the last batch is short, as with 41 samples on two ranks. {advice} "
+            f"Your code raised {error.summary}"
+        ) from None
     steps_by_rank = [sum(1 for batch in batches if batch) for batches in by_rank]
     require(
         steps_by_rank[0] == steps_by_rank[1],
         f"With 41 samples and a global batch size of 10, two ranks take {steps_by_rank} steps, so "
-        "the job would hang. Pad the samples as DistributedSampler does, or drop the remainder.",
+        f"the job would hang. {advice}",
     )
     return "The data is split and reshuffled, with the same global batch size at any world size."
 

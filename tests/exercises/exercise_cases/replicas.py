@@ -105,6 +105,7 @@ MISTAKES = {
             f"        yield from dataset[order]{RANK_SLICE}.split(local_batch)",
             "two ranks take [5, 4] steps",
         ),
+        ("yield from loader", "yield from (b.view(local_batch) for b in loader)", "batch is short"),
         ("range(epochs)", "range(2)", "3 epochs of 40 samples are 12 steps"),
         ("yield from", "return", "2 epochs of 60 samples are 10 steps"),
         ("yield from", "yield", "or yield this rank's batches"),
