@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import shlex
+import signal
 import socket
 import subprocess
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -268,6 +270,20 @@ def test_a_rank_that_finishes_early_closes_the_connection():
     error, _ = launch(rank_1_leaves, timeout=120)
     found = re.search("Connection (closed|reset) by peer", error)
     assert found and found[0] in PAGE, error
+
+
+@linux
+def test_sigterm_kills_a_loaders_worker():
+    def signal_the_worker():
+        batches = iter(DataLoader(range(100), num_workers=1))
+        next(batches)
+        (worker,) = psutil.Process().children()
+        # A worker exits quietly on its parent's SIGTERM, so another process must send it.
+        subprocess.run(f"kill -{signal.SIGTERM:d} {worker.pid}", shell=True, check=True)
+        eventually(lambda: False)  # torch's SIGCHLD handler interrupts this with the error.
+
+    (error,) = launch(error_of, signal_the_worker, nprocs=1, timeout=120)
+    assert_quoted("DataLoader worker is killed by signal: Terminated", error)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
