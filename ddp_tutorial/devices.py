@@ -19,7 +19,7 @@ import torch
 
 from ddp_tutorial.errors import UsageError
 
-CU126_IMAGE = "pytorch/pytorch:2.11.0-cuda12.6-cudnn9-runtime"
+CU126_IMAGE = "pytorch/pytorch:2.14.1-cuda12.6-cudnn9-runtime"
 CU126_BUILD = (
     "pip install --force-reinstall torch torchvision "
     "--index-url https://download.pytorch.org/whl/cu126"

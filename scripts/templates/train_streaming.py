@@ -715,8 +715,16 @@ def open_shard(shard: str) -> Any:
         except OSError as error:
             if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429:
                 raise  # Waiting does not cure a missing file or a bad token.
-            time.sleep(delay)
+            time.sleep(max(delay, requested_wait(error)))
     return urllib.request.urlopen(request, timeout=60)
+
+
+def requested_wait(error: OSError) -> int:
+    """The seconds that a busy server asks for, up to five minutes. Hugging Face uses RateLimit."""
+    headers = getattr(error, "headers", None) or {}
+    retry_after = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    seconds = retry_after or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return min(int(seconds[1]), 300) if seconds else 0
 
 
 def display_name(shard: str) -> str:

@@ -237,6 +237,26 @@ def test_a_busy_server_is_asked_again(status, template, waits):
     assert waits == [1, 2]
 
 
+@pytest.mark.parametrize(
+    "headers, seconds",
+    [
+        ({"Retry_After": 40}, 40),
+        ({"RateLimit": '"resolvers";r=0;t=55'}, 55),
+        ({"RateLimit": '"resolvers";r=9;t=55'}, 1),
+        ({"Retry_After": 86400}, 300),
+    ],
+)
+def test_it_waits_as_long_as_the_server_asks(headers, seconds, template, waits):
+    write_file("a.tar", WHOLE)
+
+    def respond(request):
+        request.reply(429, **headers) if request.attempt == 1 else request.send_file()
+
+    with serving(respond) as server:
+        assert labels(template, f"{server.url}/a.tar") == list(range(100))
+    assert waits == [seconds]
+
+
 @pytest.mark.parametrize("status, attempts", [(403, 1), (404, 1), (503, 5)])
 def test_a_lasting_http_error_names_the_shard(status, attempts, template, waits):
     with (
