@@ -1,6 +1,7 @@
 """The slide decks. The slow tests open them in Chromium at 1280 by 720, with no network."""
 
-from pathlib import Path
+import re
+from pathlib import Path, PurePosixPath
 
 import nbformat
 import pytest
@@ -96,6 +97,16 @@ def test_a_quotation_that_is_not_found_gives_a_warning(quotation, cause):
     deck, (warning,) = quiz_deck(quotation, ANSWERED)
     assert warning.startswith("notebooks/slides/quiz.md") and cause in warning
     assert "Not in this run" in deck.read_text() and "42 &lt;b&gt;" in deck.read_text()
+
+
+def test_next_opens_the_next_deck_and_other_links_open_pages():
+    links = "[Read](../two.ipynb)\n\nNext: [Two](../two.ipynb) or [Three](../three.ipynb)"
+    Path("one.md").write_text(f"## The end\n\n{links}")
+    files = {PurePosixPath("notebooks/slides/one.md"): Path("one.md")}
+    files[PurePosixPath("notebooks/three.ipynb")] = Path("never_executed.ipynb")
+    write_decks(Path(), Contents(files, {"one": QUIZ, "two": QUIZ}))
+    found = re.findall(r'<a href="([^"]+)">(\w+)</a>', Path("one.slides.html").read_text())
+    assert found == [("two.html", "Read"), ("two.slides.html", "Two"), ("three.html", "Three")]
 
 
 def test_a_backtick_in_a_fences_info_string_gives_a_warning():

@@ -2,6 +2,7 @@
 
 import copy
 import html
+import re
 import shutil
 from importlib.metadata import distribution
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,8 @@ from ddp_tutorial.course.slides.outline import Outline, Slide
 
 HERE = Path(__file__).parent
 REVEAL_FILES = ("LICENSE", "dist/reveal.css", "dist/reveal.js", "plugin/notes/notes.js")
+NEXT_LINE = re.compile(r"^Next:.*", re.MULTILINE)
+PAGE_LINK = re.compile(r"\(<([^<>]+)\.html>\)")
 CODE_COLOURS = {"light": "a11y-high-contrast-light", "dark": "a11y-high-contrast-dark"}
 
 
@@ -40,8 +43,18 @@ def slides_for(page: str, contents: Contents) -> tuple[list[Slide], list[str]]:
     if rel_path not in contents.files:
         return slides_from_cells(notebook), []
     outline = Outline(notebook, contents)
-    slides = outline.slides(contents.relink(contents.read(rel_path), rel_path.parent, page_url))
+    text = contents.relink(contents.read(rel_path), rel_path.parent, page_url)
+    slides = outline.slides(link_to_next_decks(text, contents))
     return slides, [f"{rel_path}: {warning}" for warning in outline.warnings]
+
+
+def link_to_next_decks(outline: str, contents: Contents) -> str:
+    """On a line that starts with "Next:", link to a lesson's deck, if it has one."""
+
+    def to_deck(link: re.Match) -> str:
+        return f"(<{link[1]}.slides.html>)" if link[1] in contents.executed else link[0]
+
+    return NEXT_LINE.sub(lambda line: PAGE_LINK.sub(to_deck, line[0]), outline)
 
 
 def page_url(page: str, anchor: str) -> str:
