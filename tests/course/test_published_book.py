@@ -1,19 +1,24 @@
 """The whole book, copied away from where it was built, and read from file:// with no network."""
 
+import shlex
 import shutil
 import sys
 from functools import cache
+from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import nbformat
 import pytest
+import yaml
 from bs4 import BeautifulSoup
 from filelock import FileLock
+from playwright.sync_api import expect
 
 from ddp_tutorial.course.book.building import build_book
 from ddp_tutorial.course.lessons import find_lesson, read_cells
 from support import ROOT, SCRIPTS
+from support.book import save_downloads
 from support.lessons import LESSONS
 from support.questionnaire import AFTER, BEFORE, TOTAL, take_questionnaire
 
@@ -37,6 +42,8 @@ def book(executions):
 
 @pytest.fixture
 def read(book, offline_page):
+    offline_page.emulate_media(reduced_motion="reduce")  # A click waits for smooth scrolling.
+
     def go_to(address):
         offline_page.goto(f"{book.as_uri()}/{address}")
         return offline_page
@@ -47,6 +54,15 @@ def read(book, offline_page):
 @cache
 def parsed(path):
     return BeautifulSoup(path.read_text(), "html.parser")
+
+
+@cache
+def attributes(path):
+    """Each tag's attributes. For a whole book, this is several times faster than `parsed`."""
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, pairs: found.append(dict(pairs))
+    parser.feed(path.read_text())
+    return found
 
 
 def pages_of(book):
@@ -69,30 +85,38 @@ def test_the_build_has_no_warning(book, executions):
 def test_no_link_or_image_is_broken(book):
     broken, followed = [], 0
     for page in book.glob("*.html"):
-        for tag in parsed(page).select("[href], [src]"):
-            link = urlsplit(tag.get("href") or tag.get("src"))
+        for tag in attributes(page):
+            if "href" not in tag and "src" not in tag:
+                continue
+            link = urlsplit(tag.get("href") or tag.get("src") or "")
             if link.scheme:
                 assert link.scheme in ("https", "data"), (page.name, link)
                 continue
-            target = (book / unquote(link.path)).resolve() if link.path else page
+            target = book / unquote(link.path) if link.path else page
             followed += 1
-            is_there = target.is_file() and book.resolve() in target.resolve().parents
+            is_there = is_file_in(book, target)
             if not is_there or (link.fragment and unquote(link.fragment) not in anchors(target)):
                 broken.append((page.name, link.geturl()))
     assert followed > 1000 and not broken
 
 
 @cache
+def is_file_in(book, target):
+    return target.is_file() and book.resolve() in target.resolve().parents
+
+
+@cache
 def anchors(page):
-    return {tag["id"] for tag in parsed(page).select("[id]")}
+    return {tag["id"] for tag in attributes(page) if "id" in tag}
 
 
-def test_it_contains_no_local_paths(book, executions):
+def test_it_contains_no_local_path_or_placeholder(book, executions):
     folders = [executions.folder.parent, Path(sys.prefix, "lib"), Path(sys.prefix, "bin")]
     folders += [ROOT / name for name in ("ddp_tutorial", "notebooks", "tests")]
     for path in filter(Path.is_file, book.rglob("*")):
         content = path.read_bytes()
         assert not [folder for folder in folders if f"{folder}/".encode() in content], path
+        assert b"URL_OF_THIS_REPOSITORY" not in content, path
 
 
 def test_the_sidebar_has_every_notebook_template_and_page_of_the_manual(book):
@@ -112,8 +136,9 @@ def test_each_term_of_the_glossary_links_to_its_lesson(book):
         assert numbers and numbers == lessons.get_text().split(", ")
 
 
-def test_a_search_for_no_sync_finds_lesson_11(read):
+def test_a_search_for_no_sync_opens_lesson_11_at_the_match(read):
     page = read("index.html")
+    expect(page.locator(".readers li", has_text="I just want a script")).to_be_in_viewport(ratio=1)
     page.keyboard.press("Control+k")
     page.locator("input[name=q]:visible").first.fill("no_sync")
     page.keyboard.press("Enter")
@@ -122,6 +147,9 @@ def test_a_search_for_no_sync_finds_lesson_11(read):
     assert not results.locator("a[href^='00_setup']").count()
     results.locator("a[href^='11_performance.html']").first.click()
     page.wait_for_url("**/11_performance.html*")
+    match = page.locator("article .highlighted").first
+    expect(match).to_be_in_viewport(timeout=60_000)
+    assert match.inner_text() == "no_sync" and page.evaluate("scrollY") > 0
 
 
 def test_a_template_a_notebook_and_each_kind_of_job_file_can_be_downloaded(read):
@@ -133,8 +161,36 @@ def test_a_template_a_notebook_and_each_kind_of_job_file_can_be_downloaded(read)
         original, downloaded = (nbformat.read(path, as_version=4).cells for path in (lesson, saved))
         assert saved.name == lesson.name
         assert [cell.source for cell in downloaded] == [cell.source for cell in original]
-    for job in (next(SCRIPTS.glob("slurm/*.sbatch")), next(SCRIPTS.glob("kubernetes/*.yaml"))):
-        assert download(read("scripts-README.html"), job.name).read_bytes() == job.read_bytes()
+    page, manifest = read("scripts-README.html"), next(SCRIPTS.glob("kubernetes/*.yaml"))
+    assert download(page, manifest.name).read_bytes() == manifest.read_bytes()
+    original = (SCRIPTS / "slurm/train_ddp.sbatch").read_text()
+    expected = original.replace("scripts/templates/train_ddp.py", "train_ddp.py")
+    assert download(page, "train_ddp.sbatch").read_text() == expected
+
+
+def script_of(batch_script):
+    (line,) = [line for line in batch_script.read_text().splitlines() if line.startswith("    -- ")]
+    return shlex.split(line)[1]
+
+
+def test_every_batch_script_runs_a_script_that_its_page_offers(book):
+    pages = [*book.glob("templates-*.html"), *book.glob("slurm-*.html")]
+    assert len(pages) == len(TEMPLATES) + len(list(SCRIPTS.glob("slurm/*.sbatch")))
+    for page in pages:
+        folder = Path(page.stem)
+        save_downloads(page, folder)
+        (batch_script,), (script,) = folder.glob("*.sbatch"), folder.glob("*.py")
+        assert script_of(batch_script) == script.name
+        manifests = list(folder.glob("*.yaml"))
+        assert len(manifests) == (3 if page.name.startswith("templates-") else 0)
+        for manifest in manifests:
+            objects = yaml.safe_load_all(manifest.read_text())
+            assert {script.name: script.read_text()} in [item.get("data") for item in objects]
+            assert "claimName: results" in manifest.read_text()
+    assert (
+        "--nnodes=1 --nproc-per-node=1"
+        in Path("templates-train_single/train_single.sbatch").read_text()
+    )
 
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
@@ -157,9 +213,10 @@ def test_the_copy_button_gives_the_whole_script(read):
 def test_hints_solutions_and_hidden_code_can_be_expanded(read):
     page = read("03_ddp_from_scratch.html")
     for label in ("Hint", "Solution", "Code: "):
-        fold = page.locator("article details", has=page.locator("summary", has_text=label)).first
+        summary = page.locator("article summary", has_text=label).first
+        fold = summary.locator("..")
         closed = fold.bounding_box()["height"]
-        fold.locator("summary").click()
+        summary.click()
         assert closed < 60 and fold.bounding_box()["height"] > closed + 20
 
 
@@ -185,10 +242,14 @@ def test_each_notebook_has_a_deck_and_each_solution_is_in_its_lesson(book):
 
 
 def test_the_questionnaire_works_as_a_page_and_as_a_slide(read):
-    scores = take_questionnaire(read("questionnaire.html"), BEFORE, right_answers=0)
+    scores = take_questionnaire(read("questionnaire.html"), BEFORE, right_answers=0, reload_at=3)
     assert scores[BEFORE] == f"Before the workshop: 0 of {TOTAL}"
-    scores = take_questionnaire(read("questionnaire.slides.html#/2"), AFTER, right_answers=7)
+    page = read("questionnaire.slides.html#/2")
+    scores = take_questionnaire(page, AFTER, right_answers=7)
     assert scores[AFTER] == f"After the workshop: 7 of {TOTAL}"
+    page.reload()
+    lesson = page.locator(".questionnaire li a").first.get_attribute("href")
+    assert lesson == "06_fault_tolerance.html"
 
 
 def test_the_chosen_theme_applies_to_other_pages_and_to_slides(read):
@@ -212,20 +273,31 @@ def test_no_page_is_wider_than_a_phone_even_with_everything_expanded(book, read,
     assert not {name: width for name, width in widths.items() if width > PHONE["width"]}
 
 
-def test_on_a_phone_the_menu_opens_and_leads_to_a_lesson(read, offline_page):
+def test_on_a_phone_the_drawers_lead_to_a_lesson_and_to_a_section(read, offline_page):
     offline_page.set_viewport_size(PHONE)
-    page = read("docs-checklist.html")
+    page = read("index.html")
+    expect(page.locator(".readers li", has_text="I just want a script")).to_be_in_viewport(ratio=1)
     page.locator(".primary-toggle:visible").click()
-    page.get_by_role("link", name="DDP from scratch").click(timeout=30_000)
+    page.locator("dialog[open] a", has_text="DDP from scratch").click(timeout=30_000)
     page.wait_for_url("**/03_ddp_from_scratch.html")
+    page.locator(".secondary-toggle:visible").click()
+    section = page.locator("dialog[open] .toc-h2 > a").nth(2)
+    anchor = section.get_attribute("href")
+    section.click()
+    expect(page.locator(f"{anchor} > h2")).to_be_in_viewport(timeout=60_000)
+    assert not page.locator("dialog[open]").count()
 
 
-def test_on_a_phone_code_scrolls_sideways_and_a_plot_opens_at_full_size(read, offline_page):
+def test_on_a_phone_code_scrolls_output_wraps_and_a_plot_stays_legible(read, offline_page):
     offline_page.set_viewport_size(PHONE)
     code = read("templates-train_ddp.html").locator("#the-whole-file pre")
     assert code.evaluate("pre => getComputedStyle(pre).whiteSpace") == "pre"
     assert code.evaluate("pre => { pre.scrollLeft = 100; return pre.scrollLeft }") == 100
     page = read("02_collectives.html")
-    page.locator(".cell_output img").first.click()
+    overflows = "outputs => outputs.map(pre => pre.scrollWidth - pre.clientWidth)"
+    assert max(page.locator(".cell_output .stream pre").evaluate_all(overflows)) == 0
+    plot = page.locator(".cell_output img").first
+    assert plot.bounding_box()["width"] > PHONE["width"]
+    plot.click()
     page.wait_for_url("**/*.png")
     assert page.locator("img").evaluate("image => image.naturalWidth") > 2 * PHONE["width"]

@@ -12,12 +12,12 @@ from pathlib import Path, PurePosixPath
 import nbformat
 from filelock import FileLock
 
-from ddp_tutorial.course.book import executed
+from ddp_tutorial.course.book import executed, setup_page
 from ddp_tutorial.course.book.contents import PARTS, Contents, book_files
 from ddp_tutorial.course.book.file_pages import file_page
 from ddp_tutorial.course.book.job_files import JobFile, beside_its_script, template_job_files
 from ddp_tutorial.course.book.markup import fenced
-from ddp_tutorial.course.book.notebook_pages import notebook_page, notebook_path
+from ddp_tutorial.course.book.notebook_pages import notebook_page, notebook_path, without_outputs
 from ddp_tutorial.course.notebooks import read_notebook
 from ddp_tutorial.course.slides.deck import write_decks
 from ddp_tutorial.errors import UsageError
@@ -65,14 +65,6 @@ def read_notebooks(contents: Contents) -> tuple[dict[str, nbformat.NotebookNode]
     return notebooks, warnings
 
 
-def without_outputs(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
-    clean = nbformat.from_dict(notebook)
-    for cell in clean.cells:
-        if cell.cell_type == "code":
-            cell.update(outputs=[], execution_count=None)
-    return clean
-
-
 def write_source(
     source: Path, notebooks: dict[str, nbformat.NotebookNode], contents: Contents
 ) -> list[str]:
@@ -97,9 +89,10 @@ def write_source(
     listed = {page for pages in parts.values() for page in pages}
     for page in file_pages:
         front_matter = "" if page in listed else "---\norphan: true\n---\n"
-        (source / f"{page}.md").write_text(
-            front_matter + file_page(page, contents, jobs.get(page, [])), encoding="utf-8"
-        )
+        text = file_page(page, contents, jobs.get(page, []))
+        if page == setup_page.PAGE:
+            text = setup_page.with_ways_to_get_the_course(text, contents, source / "files")
+        (source / f"{page}.md").write_text(front_matter + text, encoding="utf-8")
     front = (SPHINX_FOLDER / "front.md").read_text(encoding="utf-8")
     trees = [toctree(caption, pages) for caption, pages in parts.items() if pages]
     (source / "index.md").write_text("\n\n".join([front, *trees]), encoding="utf-8")

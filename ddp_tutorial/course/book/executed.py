@@ -6,6 +6,7 @@ import mimetypes
 import re
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,18 @@ from ddp_tutorial.files import writable_folder, write_text
 
 FOLDER = "executed"
 SPHINX_PAGES = ("index", "search", "genindex")
+# What Sphinx, its theme or a URL would read as syntax, and endings that mean another kind of page.
+UNSAFE_IN_NAME = re.compile(
+    r"""[<>'"`\\&#?%*:|$\[\]{}]|[^\S ]|[\x00-\x1f]|^[ .]| $| (?= )|\.(?=(slides|ipynb|md|rst)$)"""
+)
 GENERIC_FOLDERS = ("/", "/tmp", "/usr", "/usr/local")
 IMAGE_LINK = re.compile(r"(!\[[^\]]*\]\()([^()\s]+)")
 
 
 def notebook_page_name(path: Path) -> str:
+    if UNSAFE_IN_NAME.search(path.stem):
+        # The checksum keeps apart two names that differ only in such characters.
+        return f"{UNSAFE_IN_NAME.sub('-', path.stem)}-{zlib.crc32(path.stem.encode()):08x}"
     return f"{path.stem}-notebook" if path.stem in SPHINX_PAGES else path.stem
 
 
@@ -41,8 +49,9 @@ def save_executed(notebook: NotebookNode, source: Path, build: Path) -> None:
 
 
 def load_executed(build: Path) -> dict[str, NotebookNode]:
-    paths = sorted((build / FOLDER).glob("*.ipynb"))
-    return {path.stem: nbformat.read(path, as_version=4) for path in paths}
+    oldest_first = sorted((build / FOLDER).glob("*.ipynb"), key=lambda path: path.stat().st_mtime)
+    paths = {notebook_page_name(path): path for path in oldest_first}
+    return {page: nbformat.read(paths[page], as_version=4) for page in sorted(paths)}
 
 
 def path_hider(source: Path) -> Callable[[str], str]:

@@ -96,9 +96,7 @@ def job_files_section(template: PurePosixPath, jobs: list[JobFile]) -> list[str]
     size = "one GPU" if template.name == SINGLE_PROCESS else "two nodes with two GPUs each"
     introduction = f"Each of these asks for {size}."
     if template.name in OTHER_NEEDS:
-        introduction += (
-            f" {OTHER_NEEDS[template.name]}"
-        )
+        introduction += f" {OTHER_NEEDS[template.name]}"
     commands = fenced("\n".join(job.command for job in jobs), "bash")
     return [
         "## Job files",

@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
-from nbformat import NotebookNode
+from nbformat import NotebookNode, from_dict
 from nbformat.v4 import new_markdown_cell
 
 from ddp_tutorial.course.book.contents import Contents, page_name
@@ -115,3 +115,11 @@ def links_for(notebook: NotebookNode, page: str, contents: Contents) -> list[str
 
 def notebook_path(page: str, contents: Contents) -> PurePosixPath:
     return contents.sources.get(page, PurePosixPath("notebooks", f"{page}.ipynb"))
+
+
+def without_outputs(notebook: NotebookNode) -> NotebookNode:
+    clean = from_dict(notebook)
+    for cell in clean.cells:
+        if cell.cell_type == "code":
+            cell.update(outputs=[], execution_count=None)
+    return clean

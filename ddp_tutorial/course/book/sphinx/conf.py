@@ -22,9 +22,10 @@ nb_mime_priority_overrides = [
 ]
 
 html_theme = "sphinx_book_theme"
+templates_path = ["templates"]
 html_static_path = ["static"]
 html_css_files = ["book.css"]
-html_js_files = ["book.js"]
+html_js_files = ["book.js", "search.js"]
 html_copy_source = html_use_index = html_show_copyright = False
 html_context = {"default_mode": "auto"}
 html_theme_options = {

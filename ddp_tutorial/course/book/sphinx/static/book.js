@@ -4,12 +4,16 @@ addEventListener("DOMContentLoaded", () => {
   if (target?.tagName === "DETAILS") target.open = true;
 });
 
+// On a phone, the page's contents are in a drawer, which would cover the section that was chosen.
+addEventListener("click", (event) => event.target.closest("a[href^='#']")?.closest("dialog")?.close());
+
 // From file://, a browser displays a file instead of downloading it. So each download has a script
 // beside it, which calls this function with the file's bytes.
 function saveDownload(base64) {
   const link = document.createElement("a");
   link.download = document.currentScript.dataset.name;
-  link.href = `data:application/octet-stream;base64,${base64}`;
+  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  link.href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
   link.click();
 }
 
