@@ -31,7 +31,7 @@ def build_book(build: Path) -> list[str]:
     lock = FileLock(writable_folder(build / executed.FOLDER) / ".lock")
     # Sphinx's working files contain local paths, so they must stay out of the published folder.
     with lock, tempfile.TemporaryDirectory() as scratch:
-        source, site = Path(scratch, "source"), Path(scratch, "site")
+        source, site = writable_folder(Path(scratch, "source")), Path(scratch, "site")
         contents = Contents(book_files(), executed.load_executed(build))
         notebooks, warnings = read_notebooks(contents)
         warnings += write_source(source, notebooks, contents)
