@@ -80,11 +80,13 @@ def export_template(name: str, folder: str | Path) -> str:
     a copy. A different file that is already at the path is kept as NAME.1.bak.
 
     Raises UsageError if a part has not been run, if it was edited and saved since it ran, if it
-    uses a name that no part defines, or if another cell has redefined one of its functions.
+    uses a name that no part defines, or if another cell has redefined one of its functions or
+    constants.
     """
     history = current_kernel().history_manager.input_hist_raw
     text = join_parts(name, history, "has not been run", read_template)
     check_not_redefined(name, history)
+    check_constants(name, text, history)
     check_edits_were_run(latest_parts(name, history))
     path = Path(folder, name)
     write_script(path, text)
@@ -128,14 +130,44 @@ def check_not_redefined(name: str, history: list[str]) -> None:
             )
 
 
-def definitions_in(cell: str) -> set[str]:
-    """The functions and classes that a cell defines, even if it also has ! and % commands."""
+def check_constants(name: str, text: str, history: list[str]) -> None:
+    """Reject a constant that the learner last set to another value than the file gets."""
+    exported = constants_in(text)
+    last_set: dict[str, str] = {}
+    for cell in history:
+        if outline_call(cell):  # It has set the inherited constants again.
+            last_set.clear()
+        last_set |= constants_in(cell)
+    for constant, value in last_set.items():
+        if exported.get(constant, value) != value:
+            raise UsageError(
+                f"`{constant}` was last set to {value}, but {name} would get {exported[constant]}. "
+                "Change it in the template's own part, above the function that uses it, or in the "
+                "exported file. To keep the template's value, set it back."
+            )
+
+
+def statements_in(cell: str) -> list[ast.stmt]:
+    """Parse a cell, even if it also has ! and % commands."""
     try:
-        code = TransformerManager().transform_cell(WRAPPING_MAGICS.sub("", cell))
-        statements = ast.parse(code).body
+        return ast.parse(TransformerManager().transform_cell(WRAPPING_MAGICS.sub("", cell))).body
     except SyntaxError:
-        return set()
-    return {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        return []
+
+
+def definitions_in(cell: str) -> set[str]:
+    kinds = ast.FunctionDef | ast.ClassDef
+    return {node.name for node in statements_in(cell) if isinstance(node, kinds)}
+
+
+def constants_in(cell: str) -> dict[str, str]:
+    return {
+        target.id: ast.unparse(node.value)
+        for node in statements_in(cell)
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+        if isinstance(target, ast.Name) and target.id.isupper()
+    }
 
 
 def check_edits_were_run(last_run: dict[int, Part]) -> None:

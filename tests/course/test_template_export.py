@@ -221,6 +221,11 @@ def test_the_kernel_has_the_functions_that_the_file_gets(kernel, exported, expor
     source = kernel.run("import inspect; print(inspect.getsource(answer))").output
     assert source.strip() == "def answer():\n    return SCALE"
 
+    kernel.run("SCALE = 20")
+    assert "`SCALE` was last set to 20, but mine.py would get 10" in export_error()
+    kernel.run(OUTLINE)
+    assert in_kernel() == exported() == "10"
+
     kernel.run("def answer():\n    return 2")
     assert "run the cell that calls outline_template" in export_error()
     kernel.run(OUTLINE)
