@@ -215,7 +215,8 @@ def test_bad_input_gets_a_one_line_error(cli, words, advice):
 
 def test_script_arguments_before_the_double_dash_are_explained(cli):
     code, _, errors = cli("check", "train.py", "--epochs", "3")
-    assert code == 2 and "--epochs 3. Put script arguments after --." in errors
+    # The value is left out, because it could be a secret.
+    assert code == 2 and "arguments: --epochs. Put script arguments after --." in errors
 
 
 def test_the_scripts_own_address_is_never_used():
