@@ -2,9 +2,12 @@
 
 import argparse
 import base64
+import io
 import re
 import shlex
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,12 @@ def write_job(arguments: str, path: Path) -> str:
     print(f"$ ddp-tutorial job {arguments} > {path.as_posix()}")
     parser = argparse.ArgumentParser(prog="ddp-tutorial job", allow_abbrev=False)
     add_job_arguments(parser)
-    text = job_file(parse_with_script_args(parser, shlex.split(arguments)))
+    args = parse_with_script_args(parser, shlex.split(arguments))
+    with redirect_stderr(io.StringIO()) as messages:
+        text = job_file(args)
+    for line in messages.getvalue().splitlines():
+        # Jupyter shows standard error in red, which suits a warning but not a note.
+        print(line, file=sys.stdout if line.startswith("note: ") else sys.stderr)
     path.write_text(text, encoding="utf-8", newline="\n")
     return text
 
