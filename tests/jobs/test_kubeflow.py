@@ -1,7 +1,9 @@
 """Kubeflow manifests, tested against its API models and variables. No controller runs here."""
 
 import json
+import os
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -93,8 +95,10 @@ def run_two_pods(manifest, operator):
         containers = [spec["template"]["spec"]["containers"][0] for spec in replicas]
     replace = {"/files/": f"{unpack_files(manifest, Path('files'))}/", "cd /data": "cd ."}
     port = free_port()
+    # As in an image, the start-up check finds torchrun on PATH.
+    image = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath])}
     commands = [
-        container_command(container, operator_variables(operator, pod, port), replace)
+        container_command(container, image | operator_variables(operator, pod, port), replace)
         for pod, container in enumerate(containers)
     ]
     return run(*commands)
