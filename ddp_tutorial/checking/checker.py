@@ -18,7 +18,7 @@ from ddp_tutorial.checking.rules.mismatched_collectives import check_duplicate_r
 from ddp_tutorial.checking.run import Run
 from ddp_tutorial.checking.verdicts import Finding, NotChecked, Verdict
 from ddp_tutorial.errors import UsageError
-from ddp_tutorial.instrumenting.invocation import find_script
+from ddp_tutorial.instrumenting.invocation import find_script, require_valid_timeout
 from ddp_tutorial.instrumenting.wording import pluralize
 
 MAX_RANKS = 64
@@ -97,8 +97,7 @@ def make_plan(
             f"Cannot check nodes={nodes!r} with nproc_per_node={nproc_per_node!r}. Use positive "
             f"integers that give 2 to {MAX_RANKS} ranks in total."
         )
-    if not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError(f"The timeout is {timeout!r}. Give a number of seconds above 0.")
+    require_valid_timeout(timeout)
     invocation = find_script(script, args, module)
     return Plan(
         **vars(invocation),

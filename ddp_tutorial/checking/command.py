@@ -7,19 +7,17 @@ from pathlib import Path
 from ddp_tutorial.checking.plan import DEFAULT_TIMEOUT, LAUNCHERS
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import write_text
+from ddp_tutorial.instrumenting.invocation import add_script_arguments
 from ddp_tutorial.instrumenting.wording import print_report
 
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [-- ARGS]"
-    parser.epilog = (
-        "This executes the script's code and is not a sandbox. Put the script's own arguments "
-        "after --. The exit code is 0 if no fault was found, 1 if one was, and 2 if the script "
-        "could not be checked."
+    add_script_arguments(
+        parser,
+        "The exit code is 0 if no fault was found, 1 if one was, and 2 if the script could not be "
+        "checked.",
     )
     add = parser.add_argument
-    add("script", metavar="SCRIPT", help="the training script, as you would launch it")
-    add("-m", "--module", action="store_true", help="treat SCRIPT as a module name")
     add("--nodes", "--nnodes", metavar="N", type=int, default=2, help="default: 2")
     add("--nproc-per-node", "--nproc_per_node", metavar="N", type=int, default=2, help="default: 2")
     launcher_help = (

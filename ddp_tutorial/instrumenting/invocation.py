@@ -1,5 +1,6 @@
 """The user's script and its arguments: finding it, and running it as Python would."""
 
+import argparse
 import os
 import runpy
 import sys
@@ -34,6 +35,23 @@ class Invocation:
         else:
             sys.path.insert(0, str(self.script.resolve().parent))
             runpy.run_path(str(self.script), run_name="__main__")
+
+
+def add_script_arguments(parser: argparse.ArgumentParser, epilog: str) -> None:
+    """Add the arguments that name the script. `epilog` is the rest of the command's help."""
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [-- ARGS]"
+    parser.epilog = (
+        "This executes the script's code and is not a sandbox. Put the script's own arguments "
+        f"after --. {epilog}"
+    )
+    add = parser.add_argument
+    add("script", metavar="SCRIPT", help="the training script, as you would launch it")
+    add("-m", "--module", action="store_true", help="treat SCRIPT as a module name")
+
+
+def require_valid_timeout(timeout: object) -> None:
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"The timeout is {timeout!r}. Give a number of seconds above 0.")
 
 
 def find_script(

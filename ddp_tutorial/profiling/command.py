@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import writable_folder, write_text
-from ddp_tutorial.instrumenting.invocation import find_script
+from ddp_tutorial.instrumenting.invocation import add_script_arguments, find_script
 from ddp_tutorial.instrumenting.wording import print_report
 from ddp_tutorial.profiling.plan import DEFAULT_STEPS, DEFAULT_TIMEOUT
 
@@ -22,15 +22,12 @@ TORCHRUN_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER
 
 
 def add_profile_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [-- ARGS]"
-    parser.epilog = (
-        "This executes the script's code and is not a sandbox. Put the script's own arguments "
-        "after --. On several nodes, launch it with torchrun ... -m ddp_tutorial profile SCRIPT. "
-        "The exit code is 0 with a report, and 2 without one."
+    add_script_arguments(
+        parser,
+        "On several nodes, launch it with torchrun ... -m ddp_tutorial profile SCRIPT. "
+        "The exit code is 0 with a report, and 2 without one.",
     )
     add = parser.add_argument
-    add("script", metavar="SCRIPT", help="the training script, as you would launch it")
-    add("-m", "--module", action="store_true", help="treat SCRIPT as a module name")
     ranks_help = "default: one rank per GPU, or 2 without a GPU"
     add("--nproc-per-node", "--nproc_per_node", metavar="N", type=int, help=ranks_help)
     steps_help = f"how many optimizer steps to measure after the warm-up (default: {DEFAULT_STEPS})"

@@ -13,7 +13,7 @@ import torch
 from ddp_tutorial.errors import UsageError
 from ddp_tutorial.files import writable_folder
 from ddp_tutorial.instrumenting.environment import torchrun_variables
-from ddp_tutorial.instrumenting.invocation import Invocation, find_script
+from ddp_tutorial.instrumenting.invocation import Invocation, find_script, require_valid_timeout
 from ddp_tutorial.launching.shell import free_port
 from ddp_tutorial.profiling.job import ProfiledJob
 from ddp_tutorial.profiling.peers import Peers
@@ -114,8 +114,7 @@ def make_plan(
     if sys.platform == "win32":
         raise UsageError("The profiler needs Linux or macOS. On Windows, run it in WSL.")
     require_count("--steps", steps, MAX_STEPS)
-    if not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError(f"The timeout is {timeout!r}. Give a number of seconds above 0.")
+    require_valid_timeout(timeout)
     return Plan(
         **vars(invocation),
         world_size=world_size,
